@@ -1,0 +1,8 @@
+"""`python -m mpicoll` is the `mpicoll` command."""
+
+import sys
+
+from mpicoll.cli import main
+
+if __name__ == "__main__":
+    sys.exit(main())

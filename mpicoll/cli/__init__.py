@@ -1,0 +1,33 @@
+"""The `mpicoll` command. Reading its arguments never starts MPI."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+import mpicoll
+from mpicoll.cli import run
+from mpicoll.launch.mpiexec import MpiNotFoundError
+
+# Each has add_parser(subparsers), which sets `handler`: parsed arguments -> exit status.
+_SUBCOMMANDS = (run,)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command line `argv` (default: this process's) and return its exit status."""
+    parser = argparse.ArgumentParser(
+        prog="mpicoll", description="Checked MPI collectives.", allow_abbrev=False
+    )
+    parser.add_argument("--version", action="version", version=f"mpicoll {mpicoll.__version__}")
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for subcommand in _SUBCOMMANDS:
+        subcommand.add_parser(subparsers)
+
+    arguments = parser.parse_args(argv)
+    try:
+        status: int = arguments.handler(arguments)
+    except MpiNotFoundError as error:
+        print(f"mpicoll: error: {error}", file=sys.stderr)
+        return 1
+    return status
