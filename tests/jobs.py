@@ -37,7 +37,7 @@ RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMI_RANK")
 
 LOOPBACK_SETTINGS = {
     "UCX_NET_DEVICES": "lo",
-    "UCX_TLS": "self,sm,tcp",
+    "UCX_TLS": "self,sm",  # Its tcp does not work over `lo`.
     "FI_PROVIDER": "tcp",
     "FI_TCP_IFACE": "lo",
     "HYDRA_IFACE": "lo",
