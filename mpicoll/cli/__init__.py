@@ -7,11 +7,11 @@ import sys
 from collections.abc import Sequence
 
 import mpicoll
-from mpicoll.cli import run
+from mpicoll.cli import bench, run
 from mpicoll.launch.mpiexec import MpiNotFoundError
 
 # Each has add_parser(subparsers), which sets `handler`: parsed arguments -> exit status.
-_SUBCOMMANDS = (run,)
+_SUBCOMMANDS = (run, bench)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -24,10 +24,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     for subcommand in _SUBCOMMANDS:
         subcommand.add_parser(subparsers)
 
-    arguments = parser.parse_args(argv)
+    argv = list(sys.argv[1:] if argv is None else argv)
+    # A command that starts its own ranks hands them the same words.
+    arguments = parser.parse_args(argv, argparse.Namespace(argv=argv))
     try:
         status: int = arguments.handler(arguments)
-    except MpiNotFoundError as error:
+    except (MpiNotFoundError, mpicoll.LaunchError) as error:
         print(f"mpicoll: error: {error}", file=sys.stderr)
         return 1
     return status

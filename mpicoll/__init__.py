@@ -1,0 +1,34 @@
+"""Collectives that return the right answer or raise by their deadline, naming the rank at fault.
+
+The names in `__all__` are the public interface. The modules behind them are private.
+"""
+
+from mpicoll.call import ANY_SOURCE
+from mpicoll.errors import (
+    CollectiveError,
+    CollectiveTimeout,
+    GroupClosedError,
+    LaunchError,
+    MismatchError,
+    PeerError,
+)
+from mpicoll.group import Group
+from mpicoll.work import Work, wait_all
+from mpicoll.world import from_mpi, init
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "ANY_SOURCE",
+    "CollectiveError",
+    "CollectiveTimeout",
+    "Group",
+    "GroupClosedError",
+    "LaunchError",
+    "MismatchError",
+    "PeerError",
+    "Work",
+    "from_mpi",
+    "init",
+    "wait_all",
+]

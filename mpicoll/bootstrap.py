@@ -1,0 +1,129 @@
+"""Builds what a group stands on: its communicators, its place on the node, its meeting."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, TypeVar
+
+from mpi4py import MPI
+
+from mpicoll import progress
+from mpicoll.errors import (
+    CollectiveError,
+    CollectiveTimeout,
+    LaunchError,
+    MismatchError,
+    logger,
+    name_call,
+    name_ranks,
+)
+from mpicoll.step import Program
+from mpicoll.transports.interface import Meeting
+from mpicoll.transports.mpi.link import LEAST_TAG_BOUND, Link, allgather_objects
+from mpicoll.transports.mpi.meeting import MpiMeeting
+from mpicoll.transports.shm import segment
+
+T = TypeVar("T")
+
+# A copy that timed out cannot be cancelled. The next attempt takes it up, since that is the one
+# which a late rank will join.
+_unfinished_copies: dict[int, tuple[MPI.Intracomm, MPI.Request]] = {}
+
+
+@dataclass
+class Footing:
+    link: Link
+    control_comm: MPI.Intracomm
+    public_comm: MPI.Intracomm
+    meeting: Meeting
+    local_rank: int
+    local_size: int
+    world_ranks: tuple[int, ...]
+
+
+def build(comm: MPI.Intracomm, name: str, transport: str, timeout: float | None) -> Footing:
+    context = name_call("set-up", name)
+    program = _build(comm, context, transport)
+    outcome: list[Footing] = []
+
+    def finished() -> bool:
+        try:
+            next(program)
+        except StopIteration as stop:
+            outcome.append(stop.value)
+        return bool(outcome)
+
+    try:
+        if progress.poll_until(finished, timeout):
+            return outcome[0]
+    finally:
+        program.close()
+    raise CollectiveTimeout(
+        f"{context}: not every rank arrived within {timeout:g} s. All of them have to call init or "
+        "from_mpi, in the same order.",
+        (rank for rank in range(comm.size) if rank != comm.rank),
+    )
+
+
+def _copy(comm: MPI.Intracomm) -> Program[MPI.Intracomm]:
+    if comm.handle not in _unfinished_copies:
+        _unfinished_copies[comm.handle] = comm.Idup()
+    copy, request = _unfinished_copies[comm.handle]
+    while not request.Test():
+        yield False
+    del _unfinished_copies[comm.handle]
+    copy.Set_errhandler(MPI.ERRORS_RETURN)
+    return copy
+
+
+def _build(parent: MPI.Intracomm, context: str, transport: str) -> Program[Footing]:
+    if int(MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) or 0) < LEAST_TAG_BOUND:
+        raise LaunchError(f"this MPI has tags below {LEAST_TAG_BOUND} only. Load another MPI.")
+    comm = yield from _copy(parent)
+    asked = yield from allgather_objects(comm, transport)
+    # All ranks are here now, so the one call without a nonblocking form cannot wait long.
+    node = comm.Split_type(MPI.COMM_TYPE_SHARED, key=comm.rank)
+    local_rank, local_size = node.rank, node.size
+    node.Free()
+
+    link = Link(comm)
+    try:
+        meeting = yield from _meeting(link, asked, local_size, context)
+    except CollectiveError:
+        comm.Free()
+        raise
+    members, everyone = comm.Get_group(), MPI.COMM_WORLD.Get_group()
+    world_ranks = tuple(members.Translate_ranks(None, everyone))
+    members.Free()
+    everyone.Free()
+    control, public = (yield from _copy(comm)), (yield from _copy(comm))
+    return Footing(link, control, public, meeting, local_rank, local_size, world_ranks)
+
+
+def _meeting(link: Link, asked: list[Any], local_size: int, context: str) -> Program[Meeting]:
+    """`asked` is each rank's transport option; "auto" goes along with the others."""
+    insisting = [rank for rank, transport in enumerate(asked) if transport == "shm"]
+    if "mpi" in asked and insisting:
+        raise MismatchError(
+            f'{context}: {name_ranks(insisting)} asked for transport "shm", others for "mpi". '
+            "Pass the same transport, and set MPICOLL_TRANSPORT alike, on every rank.",
+            insisting,
+        )
+    if "mpi" in asked or (local_size < link.size and not insisting):
+        return MpiMeeting(link)
+    try:
+        if local_size < link.size:
+            raise segment.Unavailable('the group spans nodes. Use transport="auto"')
+        return (yield from segment.open_meeting(link))
+    except segment.Unavailable as reason:
+        if insisting:
+            raise CollectiveError(f'{context}: transport "shm" is unavailable: {reason}.') from None
+        if link.rank == 0 and link.size > 1:
+            _warn_once(f"mpicoll: using MPI, which is slower than shared memory: {reason}.")
+        return MpiMeeting(link)
+
+
+@cache
+def _warn_once(message: str) -> None:
+    logger.warning("%s", message)

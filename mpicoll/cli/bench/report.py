@@ -1,0 +1,135 @@
+"""Shows the benchmark's results: as a table while they come, as JSON, and as a plot."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+from dataclasses import asdict, dataclass
+from statistics import fmean, geometric_mean
+from typing import Any
+
+FORMAT, FORMAT_VERSION = "mpicoll-bench", 1
+
+# Heading, unit, width, and how a row's value is written.
+_COLUMNS = {
+    "size": ("size", "(B)", 12, "d"),
+    "count": ("count", "(elements)", 11, "d"),
+    "type": ("type", "", 10, "s"),
+    "redop": ("redop", "", 5, "s"),
+    "root": ("root", "", 4, "d"),
+    "time_us": ("time", "(us)", 10, ".2f"),
+    "algbw": ("algbw", "(GB/s)", 7, ".2f"),
+    "busbw": ("busbw", "(GB/s)", 7, ".2f"),
+    "wrong": ("#wrong", "", 6, "d"),
+    "limit_us": ("local", "(us)", 10, ".2f"),
+}
+_COMPARISON = {
+    "baseline_us": ("mpi4py", "(us)", 10, ".2f"),
+    "speedup": ("speed-up", "(x)", 8, ".2f"),
+}
+
+
+@dataclass(frozen=True)
+class Row:
+    collective: str
+    size: int
+    piece_bytes: int
+    count: int
+    type: str
+    redop: str | None
+    root: int | None
+    in_place: bool
+    time_us: float
+    algbw: float
+    busbw: float
+    wrong: int | None
+    limit_us: float
+    baseline_us: float | None
+    speedup: float | None
+
+
+class Results:
+    def __init__(
+        self, setting: dict[str, Any], cells: int, options: argparse.Namespace, speaks: bool
+    ) -> None:
+        self._setting, self._cells, self._options, self._speaks = setting, cells, options, speaks
+        self._has_table = speaks and options.json != "-"
+        self._on_terminal = self._has_table and (options.on_terminal or sys.stdout.isatty())
+        self._columns = _COLUMNS | (_COMPARISON if options.compare else {})
+        self._rows: list[Row] = []
+        self._print("# " + ", ".join(f"{name} {value}" for name, value in setting.items()))
+        self._print("# local: one np.add or copy that writes as many bytes as the result has")
+
+    def _print(self, line: str) -> None:
+        if self._has_table:
+            print("\r\x1b[K" * self._on_terminal + line, flush=True)
+
+    def announce(self, collective: str, piece_bytes: int) -> None:
+        """The progress indicator: on stderr, unless it can share the table's last line."""
+        text = f"[{len(self._rows) + 1}/{self._cells}] {collective}, {piece_bytes} B a rank"
+        if self._on_terminal:
+            print(text, end="", flush=True)
+        elif self._speaks:
+            print(text, file=sys.stderr, flush=True)
+
+    def add(self, row: Row) -> None:
+        columns = self._columns
+        if not self._rows or self._rows[-1].collective != row.collective:
+            self._print(f"#\n# {row.collective}{', in place' * row.in_place}")
+            for part in (0, 1):
+                self._print("#" + " ".join(f"{c[part]:>{c[2]}}" for c in columns.values()).rstrip())
+        self._rows.append(row)
+        cells = (
+            f"{'-' if (value := getattr(row, field)) is None else format(value, style):>{width}}"
+            for field, (_, _, width, style) in columns.items()
+        )
+        self._print(" " + " ".join(cells))
+
+    def finish(self) -> int:
+        """The exit status: 1 if any value was wrong."""
+        rows, options = self._rows, self._options
+        wrong = sum(row.wrong or 0 for row in rows)
+        speedups = [row.speedup for row in rows if row.speedup is not None]
+        mean = geometric_mean(speedups) if speedups else None
+        self._print("#")
+        if options.check:
+            self._print(f"# Wrong values      : {wrong} {'FAILED' if wrong else 'OK'}")
+        self._print(f"# Avg bus bandwidth : {fmean(row.busbw for row in rows):.2f} GB/s")
+        if speedups:
+            self._print(f"# Speed-up          : geometric mean {mean:.2f}, least {min(speedups):.2f}")
+        if self._speaks and options.json:
+            document = {"format": FORMAT, "version": FORMAT_VERSION, "setting": self._setting}
+            document |= {"results": list(map(asdict, rows)), "geometric_mean_speedup": mean}
+            text = json.dumps(document, indent=1)
+            if options.json == "-":
+                print(text, flush=True)
+            else:
+                with open(options.json, "w") as file:
+                    print(text, file=file)
+        if self._speaks and options.plot:
+            _plot(rows, self._setting, options.plot)
+        return int(wrong > 0)
+
+
+def _plot(rows: list[Row], setting: dict[str, Any], path: str) -> None:
+    from matplotlib.figure import Figure
+
+    names = list(dict.fromkeys(row.collective for row in rows))
+    across = min(len(names), 4)
+    down = -(-len(names) // across)
+    figure = Figure(figsize=(max(3.6 * across, 5), 3.2 * down), layout="constrained")
+    lines = (("mpicoll", "time_us", "o-"), ("mpi4py", "baseline_us", "s-"), ("local", "limit_us", "k:"))
+    for index, name in enumerate(names):
+        axes = figure.add_subplot(down, across, index + 1)
+        own = [row for row in rows if row.collective == name]
+        for label, field, style in lines:
+            if getattr(own[0], field) is not None:
+                times = [getattr(row, field) for row in own]
+                axes.loglog([row.piece_bytes for row in own], times, style, label=label, markersize=4)
+        axes.set(title=name, xlabel="bytes a rank", ylabel="µs a call")
+        axes.grid(alpha=0.3)
+        if index == 0:
+            axes.legend()
+    figure.suptitle("{ranks} ranks on {nodes} node(s), {transport}, {mpi}".format(**setting))
+    figure.savefig(path, dpi=120)

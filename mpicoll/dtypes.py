@@ -1,0 +1,112 @@
+"""Element types and reduction ops, named alike on every rank."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import lru_cache
+from hashlib import blake2b
+from math import prod
+from typing import Any
+
+import numpy as np
+
+# The native module numbers both in these orders.
+OPS = ("sum", "prod", "min", "max", "mean", "and", "or", "xor")
+REDUCIBLE = (
+    *("bool", "int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64"),
+    *("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
+)
+
+OP_CODES = {**{op: code for code, op in enumerate(OPS)}, "avg": OPS.index("mean")}
+_BITWISE = frozenset({"and", "or", "xor"})
+
+
+def digest(text: str) -> int:
+    """64 bits that, unlike `hash`, are the same in every process."""
+    data = text.encode(errors="backslashreplace")
+    return int.from_bytes(blake2b(data, digest_size=8).digest(), "little")
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Element:
+    """A dtype, apart from its byte order."""
+
+    name: str
+    dtype: np.dtype[Any]  # in native byte order
+    key: int
+    code: int  # index in REDUCIBLE, or -1
+    ops: frozenset[str]
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Spec:
+    """The dtype and shape that ranks compare."""
+
+    element: Element
+    shape: tuple[int, ...]
+    nbytes: int
+    key: int
+
+    def __str__(self) -> str:
+        return f"{self.element.name} {self.shape}"
+
+
+@lru_cache(maxsize=256)
+def element_of(dtype: np.dtype[Any]) -> Element:
+    if dtype.hasobject:
+        raise TypeError(
+            f"dtype {dtype} holds Python objects, not fixed-size values. Convert the array, or use "
+            "the _object calls, such as broadcast_object or allgather_object"
+        )
+    native = dtype if dtype.isbuiltin else dtype.newbyteorder("=")
+    if native.names is None:
+        name = str(native)
+    else:
+        # Leaves out what does not change the bytes: np.record, the aligned flag.
+        fields = [(n, element_of(native[n].base).name, native[n].shape) for n in native.names]
+        offsets = [(native.fields or {})[n][1] for n in native.names]
+        listed = ", ".join(
+            f"{field}: {kind}{shape or ''} at {offset}"
+            for (field, kind, shape), offset in zip(fields, offsets, strict=True)
+        )
+        name = f"record[{listed}; {native.itemsize} bytes]"
+    code = REDUCIBLE.index(name) if name in REDUCIBLE else -1
+    return Element(name, native, digest(name), code, _ops_for(name))
+
+
+def _ops_for(name: str) -> frozenset[str]:
+    if name not in REDUCIBLE:
+        return frozenset()
+    if name == "bool":
+        return frozenset(OPS) - {"sum", "mean"}
+    return frozenset(OPS) - ({"mean"} if "int" in name else _BITWISE)
+
+
+@lru_cache(maxsize=4096)
+def spec_of(element: Element, shape: tuple[int, ...]) -> Spec:
+    nbytes = element.dtype.itemsize * prod(shape)
+    return Spec(element, shape, nbytes, digest(f"{element.name} {shape}"))
+
+
+def checked_op(op: object, element: Element) -> str:
+    """The op's canonical name, if it applies to the element type."""
+    if not isinstance(op, str):
+        raise TypeError(f"op must be a string, one of {', '.join(OPS)}; got {op!r}")
+    if op in element.ops:
+        return op
+    if op not in OP_CODES:
+        raise ValueError(f"op must be one of {', '.join(OPS)}; got {op!r}")
+    op = OPS[OP_CODES[op]]
+    if op in element.ops:
+        return op
+    if not element.ops:
+        raise TypeError(
+            f"dtype {element.name} cannot be reduced. Cast it to one of {', '.join(REDUCIBLE)}"
+        )
+    if op == "sum":
+        remedy = 'Use op="or" for "any", or cast to count: x.astype("int64")'
+    elif op == "mean":
+        remedy = 'Cast to a float first: x.astype("float64")'
+    else:
+        remedy = "It takes integers and bool; cast or view the array as one"
+    raise TypeError(f'op "{op}" does not apply to dtype {element.name}. {remedy}')

@@ -1,0 +1,1 @@
+"""The job around the library: starting MPI, checking the launcher, and ending."""

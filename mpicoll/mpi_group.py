@@ -1,0 +1,142 @@
+"""The group that really communicates: Group method -> Call -> program -> schedule."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from mpi4py import MPI
+
+from mpicoll import departures, progress, settings
+from mpicoll.agreement import Agreement
+from mpicoll.bootstrap import Footing
+from mpicoll.call import ALLTOALL, POINT_TO_POINT, Call, Kind, Label
+from mpicoll.calls import fixed, objects, ragged
+from mpicoll.calls.messages import Messenger
+from mpicoll.control import Control
+from mpicoll.dtypes import OP_CODES
+from mpicoll.errors import GroupClosedError, Refusal, in_context, name_call
+from mpicoll.group import Group
+from mpicoll.operation import Operation
+from mpicoll.progress import waiting_threads
+from mpicoll.schedule import Schedule
+from mpicoll.shortcut import Shortcut
+from mpicoll.step import Program, failing
+from mpicoll.transports.mpi.transport import MpiTransport
+from mpicoll.work import Work
+
+_STARTERS: dict[Kind, Callable[[Agreement, Call, Label], Program[Any]]] = {
+    **{kind: fixed.start for kind in Kind if kind <= ALLTOALL},
+    Kind.GATHERV: ragged.start_gather,
+    Kind.ALLGATHERV: ragged.start_gather,
+    Kind.SCATTERV: ragged.start_scatter,
+    Kind.ALLTOALLV: ragged.start_alltoall,
+    Kind.BROADCAST_OBJECT: objects.start_broadcast,
+    Kind.GATHER_OBJECT: objects.start_gather,
+    Kind.ALLGATHER_OBJECT: objects.start_gather,
+    Kind.SCATTER_OBJECT: objects.start_scatter,
+}
+
+
+class MpiGroup(Group):
+    def __init__(self, footing: Footing, name: str, timeout: float | None) -> None:
+        link, meeting = footing.link, footing.meeting
+        self.name = name
+        self.rank, self.size = link.rank, link.size
+        self.local_rank, self.local_size = footing.local_rank, footing.local_size
+        self.world_ranks = footing.world_ranks
+        self.device = None
+        self.transport = meeting.name
+        self._public_comm = footing.public_comm
+
+        control, transport = Control(footing.control_comm), MpiTransport(link)
+        self._agreement = Agreement(name, meeting, transport, link)
+        self._messenger = Messenger(name, link, transport, control.ledger)
+        self._schedule = Schedule(name, control, meeting, timeout)
+        self._fast_path = meeting.fast_path
+        self._shortcut = Shortcut(self._agreement, self._schedule, super()._call)
+        self.label = ""
+        if self._fast_path is None:
+            self._call = self._shortcut.call  # type: ignore[method-assign]
+        else:
+            self._fast_path.bind(
+                OP_CODES, waiting_threads, super()._call, self._resume, self._schedule.interrupt
+            )
+            self._call = self._fast_path.call  # type: ignore[method-assign]
+        self._member = departures.Member(self._schedule, control, link.comm, footing.public_comm)
+        departures.join(self._member)
+
+    @property
+    def mpi_comm(self) -> MPI.Intracomm:
+        if self._schedule.ended is not None:
+            raise GroupClosedError(f"group {self.name!r} has no mpi_comm: {self._schedule.ended}.")
+        return self._public_comm
+
+    @property
+    def timeout(self) -> float | None:
+        return self._schedule.timeout
+
+    @timeout.setter
+    def timeout(self, seconds: float | None) -> None:
+        self._schedule.timeout = settings.checked_timeout(seconds)
+
+    @property
+    def label(self) -> str:
+        return self._label.text
+
+    @label.setter
+    def label(self, text: str) -> None:
+        if not isinstance(text, str):
+            raise TypeError(f"label must be a string, such as str(step); got {text!r}")
+        self._label = self._shortcut.label = Label.of(text)
+        if self._fast_path is not None:
+            self._fast_path.label_key = self._label.key
+
+    def _operation(self, call: Call) -> Operation:
+        """Checks the arguments. A collective with bad ones still meets, to tell the others."""
+        kind, schedule = call.kind, self._schedule
+        schedule.check_open(kind)
+        schedule.check_free()
+        try:
+            if kind in POINT_TO_POINT:
+                program, transfers = self._messenger.start(call)
+                return Operation(kind, program, schedule, transfers)
+            program = _STARTERS[kind](self._agreement, call, self._label)
+        except Exception as fault:
+            if kind in POINT_TO_POINT:
+                program = failing(Refusal(in_context(fault, name_call(str(kind), self.name))))
+            else:
+                program = self._agreement.confirm(kind, self._label, fault)
+        return Operation(kind, program, schedule)
+
+    def _submit(self, call: Call) -> Work:
+        operation = self._operation(call)
+        progress.inside(self._schedule, self._schedule.submit, operation)
+        progress.background.notify()
+        return Work(operation)
+
+    def _run(self, call: Call) -> Any:
+        return self._schedule.complete(self._operation(call))
+
+    def _resume(self, kind: Kind, x: Any, out: Any, op: Any, root: Any) -> Any:
+        """Takes over a step that the fast path has posted."""
+        step = fixed.prepare(Call(kind, x, out, op, root), self.rank, self.size, self._label)
+        step.posted = True
+        operation = Operation(kind, fixed.run(self._agreement, step), self._schedule)
+        return self._schedule.complete(operation, resumed=True)
+
+    def is_usable(self) -> bool:
+        """False once it is closed, or broken here or, as far as is known, on any other rank."""
+        schedule = self._schedule
+        if schedule.ended is None:
+            progress.inside(schedule, schedule.heed_goodbyes)
+        return schedule.ended is None
+
+    def close(self) -> None:
+        departures.close(self._member, "closed the group")
+
+    def abort(self) -> None:
+        departures.abort(self._member, None)
+
+    def _leave(self, error: BaseException) -> None:
+        departures.abort(self._member, error)

@@ -1,0 +1,350 @@
+"""One group's pending operations: runs them in order, and fails them when the group breaks."""
+
+from __future__ import annotations
+
+import os
+from collections import deque
+from contextlib import suppress
+from threading import Lock, get_ident
+from time import monotonic
+from typing import Any
+
+from mpi4py import MPI
+
+from mpicoll import progress, settings
+from mpicoll.call import POINT_TO_POINT, Kind
+from mpicoll.control import Cause, Control
+from mpicoll.errors import (
+    CollectiveError,
+    CollectiveTimeout,
+    GroupClosedError,
+    PeerError,
+    Refusal,
+    name_call,
+    quote,
+)
+from mpicoll.operation import Operation
+from mpicoll.progress import busy_runners, waiting_threads
+from mpicoll.step import Program, failing
+from mpicoll.transports.interface import Meeting
+from mpicoll.watch import Watch
+
+_WATCH_SECONDS = 5e-3
+# A blocking call is polled for this long before it is queued and watched like any other.
+_PATIENCE_SECONDS = 2e-3
+_POLLS_BEFORE_YIELDING = 12
+_REBUILD = "The group is broken; mpicoll.init() on all ranks builds a fresh one"
+
+
+class _NoFastPath:
+    direct = busy = False
+    direct_calls = 0
+
+
+class Schedule:
+    """`lock` guards everything here. It is held for one poll at a time, never across a wait."""
+
+    def __init__(self, group: str, control: Control, meeting: Meeting, timeout: float | None) -> None:
+        self.timeout = timeout
+        self.lock = Lock()
+        self.cause: Cause | None = None  # why the group broke
+        self.ended: str | None = None  # why it takes no more calls
+        self.abort_requested = False  # by a signal handler, which cannot take the lock
+        self.is_forked = False
+        self.is_forgiven = False  # broken, but all ranks have met again since
+        self.group = group
+        self._main_thread_only = MPI.Query_thread() < MPI.THREAD_SERIALIZED
+        self._control = control
+        self._meeting = meeting
+        self._fast_path = meeting.fast_path or _NoFastPath()
+        self._watch = Watch(group, control, meeting, settings.warn_after())
+        self._collectives: deque[Operation] = deque()
+        self._messages: dict[Operation, None] = {}
+        self._scheduled = 0
+        self._unqueued = False  # a collective is counted, but in no queue
+        self._listen_at = self._watch_at = 0.0
+        self._fast_path.direct = True
+        progress.open_runners[self] = None
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._collectives and not self._messages
+
+    @property
+    def is_own(self) -> bool:
+        """Whether the group broke by this rank's doing."""
+        cause = self.cause
+        return cause is not None and cause.ranks == (self._control.rank,) and not cause.is_timeout
+
+    @property
+    def _issued(self) -> int:
+        return self._scheduled + self._fast_path.direct_calls
+
+    def check_process(self, kind: Kind) -> None:
+        if self.is_forked:
+            self.check_open(kind)
+
+    def check_open(self, kind: Kind) -> None:
+        if self.ended is not None:
+            ranks = self.cause.ranks if self.cause else ()
+            raise GroupClosedError(f"{name_call(str(kind), self.group)}: {self.ended}.", ranks)
+
+    def check_free(self) -> None:
+        """Raises, with the group unharmed, if this thread may not make a call now."""
+        if self._main_thread_only and not MPI.Is_thread_main():
+            raise RuntimeError(
+                "MPI was started for its main thread only. Make the call there, or set "
+                'mpi4py.rc.thread_level = "multiple" before MPI starts'
+            )
+        if (self._fast_path.busy or self._unqueued) and not self._collectives and self.ended is None:
+            raise RuntimeError(
+                f"group {self.group!r} is in the middle of a call. Do not call from a signal "
+                "handler, and give each thread a group of its own"
+            )
+
+    def submit(self, operation: Operation, resumed: bool = False) -> None:
+        """Queues the operation and polls it once. A `resumed` one is already counted and posted."""
+        with self.lock:
+            self.check_open(operation.kind)
+            try:
+                operation.started, operation.timeout = monotonic(), self.timeout
+                busy_runners[self] = None
+                if operation.kind in POINT_TO_POINT:
+                    self._messages[operation] = None
+                else:
+                    self._fast_path.direct = False
+                    self._scheduled += not resumed
+                    operation.number = self._issued
+                    self._collectives.append(operation)
+                    self._unqueued = False
+                if operation.number == 0 or len(self._collectives) == 1:
+                    self._poll(operation)
+            except BaseException as error:
+                self._crash(error)
+                raise
+
+    def complete(self, operation: Operation, resumed: bool = False) -> Any:
+        """Runs a blocking call through the queue."""
+
+        def submit_and_wait() -> None:
+            self.submit(operation, resumed)
+            if not operation.done:
+                progress.poll_until(lambda: operation.done, None)
+
+        progress.inside(self, submit_and_wait)
+        if operation.error is not None:
+            raise operation.error
+        return operation.result
+
+    def run_collective(self, kind: Kind, program: Program[None]) -> None:
+        """Runs a blocking collective, and spares it the queue if it is alone and ends promptly."""
+        thread = get_ident()
+        if self._main_thread_only or self._unqueued:
+            self.check_free()
+        if busy_runners or self.ended or thread in waiting_threads:
+            self.complete(Operation(kind, program, self))
+            return
+        try:
+            waiting_threads.add(thread)
+            with self.lock:
+                self._unqueued = True
+                self._scheduled += 1
+                rest = self._poll_briefly(program)
+                if rest is None:
+                    self._unqueued = False
+                    return
+            waiting_threads.discard(thread)
+            self.complete(Operation(kind, rest, self), resumed=True)
+        except BaseException as error:
+            if self._unqueued:
+                program.close()
+                self.interrupt(error)
+            raise
+        finally:
+            waiting_threads.discard(thread)
+
+    def _poll_briefly(self, program: Program[None]) -> Program[None] | None:
+        """What is left of the program for the queue to see to, if anything."""
+        polls, limit = 0, 0.0
+        try:
+            for _ in program:
+                polls += 1
+                if polls > _POLLS_BEFORE_YIELDING:
+                    os.sched_yield()
+                    now = monotonic()
+                    limit = limit or now + _PATIENCE_SECONDS
+                    if now > limit:
+                        return program
+        except (Refusal, MPI.Exception, MemoryError) as error:
+            return failing(error)
+        if (now := monotonic()) > self._listen_at:
+            self._listen_if_due(now)
+        # A spent program ends at once, after the queue's look at who has left.
+        return program if self._control.goodbyes or self.abort_requested else None
+
+    def advance(self) -> bool:
+        with self.lock:
+            try:
+                moved = False
+                while self._collectives:
+                    head = self._collectives[0]
+                    moved |= self._poll(head)
+                    if not head.done:
+                        break
+                for operation in list(self._messages):
+                    moved |= not operation.done and self._poll(operation)
+                if not self.is_idle and (now := monotonic()) > self._watch_at:
+                    self._watch_pending(now)
+                return moved
+            except BaseException as error:
+                self._crash(error)
+                raise
+
+    def _poll(self, operation: Operation) -> bool:
+        result = error = None
+        try:
+            return next(operation.program)
+        except StopIteration as stop:
+            result = stop.value
+        except Refusal as refusal:
+            error = refusal.error
+        except (MPI.Exception, MemoryError) as failure:
+            self._crash(failure)
+            return True
+        # A peer that gave this call up may have changed its buffer while MPI still read it.
+        self._listen_if_due(monotonic())
+        if self.abort_requested:
+            self._break(self._aborted())
+        elif self._control.goodbyes and (cause := self._watch.departure(operation)):
+            self._break(cause)
+        else:
+            self._finish(operation, result, error)
+        return True
+
+    def _finish(self, operation: Operation, result: object, error: BaseException | None) -> None:
+        operation.result, operation.error, operation.done = result, error, True
+        if operation.number:
+            self._collectives.popleft()
+        else:
+            del self._messages[operation]
+        if not self._collectives:
+            self._fast_path.direct = self.ended is None
+            if not self._messages:
+                busy_runners.pop(self, None)
+        if operation.callbacks:
+            progress.release_callbacks(operation)
+        if operation.dropped:
+            operation.log_unseen_failure()
+
+    def _listen_if_due(self, now: float) -> None:
+        if now > self._listen_at:
+            self._listen_at = now + _WATCH_SECONDS
+            self._control.poll(self._issued)
+
+    def listen(self) -> None:
+        with self.lock:
+            if self.ended is None:
+                self._listen_if_due(monotonic())
+
+    def heed_goodbyes(self) -> None:
+        """Breaks the group now if another rank has, though no call is pending."""
+        with self.lock:
+            self._control.poll(self._issued)
+            causes = [bye.cause for bye in self._control.goodbyes.values() if bye.cause]
+            if causes and self.ended is None:
+                self._break(causes[0])
+
+    def _watch_pending(self, now: float) -> None:
+        self._watch_at = now + _WATCH_SECONDS
+        self._listen_if_due(now)
+        watch = self._watch
+        cause = self._aborted() if self.abort_requested else None
+        for operation in self._messages:
+            cause = cause or watch.departure(operation) or watch.late_message(operation, now)
+        if self._collectives and not cause:
+            head = self._collectives[0]
+            overdue = (o for o in self._collectives if o.timeout and now - o.started > o.timeout)
+            cause = watch.departure(head) or watch.late_collective(head, next(overdue, None), now)
+        if cause:
+            self._break(cause)
+
+    def _own_fault(self, text: str) -> Cause:
+        rank = self._control.rank
+        return Cause(f"rank {rank} {text}", f"See what rank {rank} printed", (rank,))
+
+    def _aborted(self) -> Cause:
+        return self._own_fault("aborted the group")
+
+    def _crash(self, error: BaseException) -> None:
+        if self.ended is None:
+            self._break(self._own_fault(f"was cut short in a call by {quote(error)}"))
+        self._fail_pending()
+
+    def interrupt(self, error: BaseException) -> None:
+        with self.lock:
+            self._crash(error)
+
+    def abort(self, error: BaseException | None = None) -> None:
+        """Breaks the group; with `error`, because that was raised on this rank."""
+        with self.lock:
+            if self.ended is None:
+                self._break(self._own_fault(f"raised {quote(error)}") if error else self._aborted())
+
+    def _break(self, cause: Cause) -> None:
+        self.cause = cause
+        self._end(f"it broke when {cause.text}. mpicoll.init() on all ranks builds a fresh one")
+        self._meeting.abandon()
+        self._meeting.release()
+        unfinished = len(self._collectives) or self._unqueued or self._fast_path.busy
+        with suppress(MPI.Exception):
+            self._control.say_goodbye(self._issued - unfinished, cause, "failed")
+        self._fail_pending()
+
+    def _fail_pending(self) -> None:
+        for operation in (*self._collectives, *self._messages):
+            operation.program.close()
+            if operation.done:  # a signal struck while it was being finished
+                self._finish(operation, operation.result, operation.error)
+            else:
+                self._finish(operation, None, self._error_for(operation))
+
+    def _error_for(self, operation: Operation) -> CollectiveError:
+        cause = self.cause
+        assert cause is not None
+        context = name_call(str(operation.kind), self.group)
+        if self.is_own:
+            return GroupClosedError(f"{context}: {cause.text}. {_REBUILD}.", cause.ranks)
+        error_type = CollectiveTimeout if cause.is_timeout else PeerError
+        return error_type(f"{context}: {cause.text}. {cause.remedy}. {_REBUILD}.", cause.ranks)
+
+    def _end(self, reason: str) -> None:
+        self.ended = reason
+        self._fast_path.direct = False
+        progress.open_runners.pop(self, None)
+
+    def cancel_unmatched_receives(self) -> None:
+        """At exit, nobody is left to read them."""
+        with self.lock:
+            for operation in list(self._messages):
+                if all(t.index is None and not t.matched for t in operation.transfers):
+                    operation.program.close()
+                    context = name_call(str(operation.kind), self.group)
+                    error = GroupClosedError(f"{context}: the rank exited before a message came.")
+                    self._finish(operation, None, error)
+
+    def close_if_idle(self, manner: str) -> bool:
+        with self.lock:
+            if self.ended is None and self.is_idle:
+                self._end("it is closed. mpicoll.init() on all ranks builds a fresh one")
+                self._meeting.release()
+                self._control.say_goodbye(self._issued, None, manner)
+            return self.ended is not None
+
+    def disown(self) -> None:
+        """In a forked child, which shares its parent's segment and must not touch MPI."""
+        self.lock = Lock()
+        self.is_forked = True
+        self._end(
+            f"it belongs to process {os.getppid()}, and this is a forked child. Return the data "
+            "to the parent and make the call there"
+        )

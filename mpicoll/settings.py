@@ -1,0 +1,70 @@
+"""The options of `init` and `from_mpi`, and the environment variables behind them."""
+
+from __future__ import annotations
+
+import enum
+import math
+import numbers
+import os
+from typing import Final
+
+TRANSPORTS = ("auto", "shm", "mpi")
+EXCEPTION_POLICIES = ("abort", "leave")
+
+
+class Default(enum.Enum):
+    """Stands for an option that was not given, where None has a meaning of its own."""
+
+    DEFAULT = enum.auto()
+
+    def __repr__(self) -> str:
+        return "<default>"
+
+
+DEFAULT: Final = Default.DEFAULT
+
+
+def checked_timeout(seconds: object, name: str = "timeout") -> float | None:
+    if seconds is None:
+        return None
+    if isinstance(seconds, bool) or not isinstance(seconds, numbers.Real):
+        raise TypeError(f"{name} must be a number of seconds or None; got {seconds!r}")
+    if not float(seconds) > 0:
+        raise ValueError(f"{name} must be above 0 seconds, or None for no limit; got {seconds!r}")
+    return None if math.isinf(seconds) else float(seconds)
+
+
+def checked_choice(value: object, name: str, choices: tuple[str, ...]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}")
+    return value
+
+
+def _seconds_from(variable: str, default: float) -> float | None:
+    text = os.environ.get(variable, "").strip()
+    if text.lower() == "none":
+        return None
+    try:
+        seconds = float(text or default)
+    except ValueError:
+        raise ValueError(f"{variable} must be a number of seconds or none; got {text!r}") from None
+    return checked_timeout(seconds, variable)
+
+
+def timeout(given: float | None | Default) -> float | None:
+    return _seconds_from("MPICOLL_TIMEOUT", 1800) if given is DEFAULT else checked_timeout(given)
+
+
+def transport(given: str | Default) -> str:
+    if given is not DEFAULT:
+        return checked_choice(given, "transport", TRANSPORTS)
+    named = os.environ.get("MPICOLL_TRANSPORT", "").strip().lower() or "auto"
+    return checked_choice(named, "MPICOLL_TRANSPORT", TRANSPORTS)
+
+
+def warn_after() -> float:
+    return _seconds_from("MPICOLL_WARN_AFTER", 60) or math.inf
+
+
+def exit_timeout() -> float:
+    return _seconds_from("MPICOLL_EXIT_TIMEOUT", 10) or math.inf

@@ -1,0 +1,1 @@
+"""The transport for groups that span nodes, and the fallback of all others."""

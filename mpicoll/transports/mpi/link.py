@@ -1,0 +1,119 @@
+"""Nonblocking messages on a group's data communicator, safe to abandon at any point."""
+
+from __future__ import annotations
+
+import ctypes
+import pickle
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from itertools import starmap
+from typing import Any
+
+import numpy as np
+from mpi4py import MPI
+
+from mpicoll.arrays import Buffer
+from mpicoll.call import MAX_TAG
+from mpicoll.step import Program
+from mpicoll.transports.grouped import split
+from mpicoll.transports.interface import Messages
+
+# Users' tags come first, on the headers of their messages.
+MEETING_TAG = MAX_TAG + 1
+TRANSFER_TAG = MAX_TAG + 2
+FIRST_PAYLOAD_TAG = MAX_TAG + 3
+LEAST_TAG_BOUND = 2 * MAX_TAG + 1
+
+# The longest single message. MPI may copy one whole without returning, so this bounds the wait
+# for a signal handler or a deadline, and keeps counts below 2^31.
+WAVE_BYTES = 16 << 20
+
+_BYTE = MPI.BYTE
+_test_all = MPI.Request.Testall
+
+
+def keep_for_ever(*objects: object) -> None:
+    """Through interpreter shutdown too, which comes before MPI_Finalize."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(objects))
+
+
+# A late peer may still complete these, so they hold their buffers.
+_abandoned: list[MPI.Request] = []
+keep_for_ever(_abandoned)
+
+
+def abandon(receives: Iterable[MPI.Request], others: Iterable[MPI.Request] = ()) -> None:
+    """Cancels what can be cancelled, and keeps every buffer alive until MPI has done with it."""
+    pending = [request for request in receives if request]
+    _abandoned.extend(pending)
+    _abandoned.extend(request for request in others if request)
+    if not MPI.Is_finalized():
+        for request in pending:
+            with suppress(MPI.Exception):
+                request.Cancel()
+
+
+def release_abandoned() -> None:
+    """Lets go of the buffers that MPI has done with."""
+    for request in list(_abandoned):
+        with suppress(MPI.Exception, ValueError):
+            if request.Test():
+                _abandoned[:] = [other for other in _abandoned if other is not request]
+
+
+def collective(start: Callable[..., MPI.Request], *arguments: Any) -> Program[None]:
+    """Runs one of MPI's own nonblocking collectives."""
+    requests: list[MPI.Request] = []
+    try:
+        # No bytecode runs between MPI's return and the list, so no signal can lose the request.
+        requests.extend(starmap(start, [arguments]))
+        while not requests[0].Test():
+            yield False
+    except BaseException:
+        abandon((), requests)
+        raise
+
+
+def allgather_objects(comm: MPI.Intracomm, value: Any) -> Program[list[Any]]:
+    """For the library's own small records."""
+    mine = np.frombuffer(pickle.dumps(value), np.uint8)
+    lengths = np.empty(comm.size, np.int64)
+    yield from collective(comm.Iallgather, np.array([mine.size], np.int64), lengths)
+    joined = np.empty(lengths.sum(), np.uint8)
+    yield from collective(comm.Iallgatherv, mine, (joined, lengths.tolist()))
+    return [pickle.loads(piece.data) for piece in split(joined, lengths.tolist())]
+
+
+class Link:
+    def __init__(self, comm: MPI.Intracomm) -> None:
+        self.comm = comm
+        self.rank = comm.rank
+        self.size = comm.size
+
+    def trade(
+        self,
+        sends: Sequence[tuple[int, Any]],
+        receives: Messages,
+        tag: int = TRANSFER_TAG,
+        copy: tuple[Buffer, Buffer] | None = None,
+        statuses: list[MPI.Status] | None = None,
+    ) -> Program[None]:
+        """Messages of at most WAVE_BYTES, all in flight at once, beside a local copy."""
+        requests: list[MPI.Request] = []
+        try:
+            # starmap, as in `collective`, so that no signal can lose a request.
+            if receives:
+                messages = [((data, _BYTE), peer, tag) for peer, data in receives]
+                requests += starmap(self.comm.Irecv, messages)
+            if sends:
+                messages = [((data, _BYTE), peer, tag) for peer, data in sends]
+                requests += starmap(self.comm.Isend, messages)
+            if copy is not None:
+                copy[0][:] = copy[1]
+            if not _test_all(requests, statuses):
+                yield True
+                while not _test_all(requests, statuses):
+                    yield False
+        except BaseException:
+            abandon(requests[: len(receives)], requests[len(receives) :])
+            raise

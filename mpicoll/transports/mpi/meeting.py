@@ -1,0 +1,104 @@
+"""Compares signatures over MPI by recursive doubling, with a small payload riding along.
+
+In each round two ranks swap their messages and merge them, so after log N rounds every rank holds
+the verdict on all.
+"""
+
+from __future__ import annotations
+
+from mpi4py import MPI
+
+from mpicoll.step import AGREED, DIFFERENT, DONE, FAULTY, NOTED, UNSIZED, Program, Step, Verdict, read_note
+from mpicoll.transports.interface import Meeting
+from mpicoll.transports.mpi import riding
+from mpicoll.transports.mpi.cube import Cube
+from mpicoll.transports.mpi.folds import quietly
+from mpicoll.transports.mpi.link import MEETING_TAG, Link, abandon, keep_for_ever
+from mpicoll.transports.mpi.riding import CALL_BYTES, DATA, HEADER_BYTES, LONGEST_MESSAGE, Ride
+
+# What a rank does with the message that it gets in a round.
+_NONE, _FROM_LOWER, _FROM_HIGHER, _FINAL = range(4)
+
+
+class MpiMeeting(Meeting):
+    name = "mpi"
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._outbox, self._inbox = bytearray(LONGEST_MESSAGE), bytearray(LONGEST_MESSAGE)
+        self._inbox_message = (self._inbox, LONGEST_MESSAGE, MPI.BYTE)
+        self._sending = self._receiving = MPI.REQUEST_NULL
+        cube = Cube(link.rank, link.size)
+        # Each round's peer, whether this rank sends to it, and what it gets.
+        self._rounds = [
+            (peer, True, _FROM_LOWER if cube.corner & bit else _FROM_HIGHER)
+            for bit, peer in cube.edges
+        ]
+        if cube.host is not None:
+            self._rounds = [(cube.host, True, _FINAL)]
+        elif cube.guest is not None:
+            first, last = (cube.guest, False, _FROM_HIGHER), (cube.guest, True, _NONE)
+            self._rounds = [first, *self._rounds, last]
+
+    def meet(self, step: Step) -> Program[Verdict]:
+        link, outbox, inbox = self._link, self._outbox, self._inbox
+        ride: Ride | None = step.memo
+        if ride is None or ride.label is not step.label:
+            ride = step.memo = Ride(step, link.size, outbox, inbox)
+        header, length, fold = ride.header, ride.length, ride.fold
+        outbox[: ride.body_start] = ride.opening
+        if ride.is_plain:
+            ride.totals[...] = step.source
+        elif ride.loads:
+            ride.load(step, outbox)
+
+        comm = link.comm
+        for peer, sends, gets in self._rounds:
+            if sends:
+                self._sending = comm.Isend((outbox, length, MPI.BYTE), peer, MEETING_TAG)
+            if gets:
+                self._receiving = comm.Irecv(self._inbox_message, peer, MEETING_TAG)
+            while not self._sending.Test():
+                yield False
+            while not self._receiving.Test():
+                yield False
+            if not gets:
+                break
+            if gets != _FINAL and inbox.startswith(header):
+                if length == HEADER_BYTES:
+                    continue
+                if fold is not None:
+                    # Both ranks of the pair put the operands in one order, for the same bits.
+                    if gets == _FROM_LOWER:
+                        quietly(fold.ufunc, ride.arrived, ride.totals, ride.totals)
+                    else:
+                        quietly(fold.ufunc, ride.totals, ride.arrived, ride.totals)
+                    continue
+            if gets == _FINAL:
+                merged = inbox[: DATA.unpack_from(inbox, CALL_BYTES)[-1]]
+            else:
+                merged = riding.join(*((inbox, outbox) if gets == _FROM_LOWER else (outbox, inbox)))
+            header, length = bytes(merged[:HEADER_BYTES]), len(merged)
+            outbox[:length] = merged
+
+        if ride.is_plain and header == ride.header:
+            if step.target is not None:
+                step.target[...] = ride.totals
+            return DONE
+        _, flags, note_bytes, _ = DATA.unpack_from(header, CALL_BYTES)
+        if flags & FAULTY or flags & (UNSIZED | NOTED) == UNSIZED:
+            return DIFFERENT
+        body_start, rides = HEADER_BYTES + note_bytes, ride.rides
+        if step.flags & UNSIZED:
+            step.learn(*read_note(bytes(outbox[HEADER_BYTES:body_start])))
+            rides = riding.rides(step, link.size)
+        if not rides:
+            return AGREED
+        if step.target is not None and step.block:
+            ride.unload(step, memoryview(outbox)[body_start:length], link.rank, link.size)
+        return DONE
+
+    def abandon(self) -> None:
+        # A signal may have struck between MPI's return and the assignment of a request.
+        keep_for_ever(self._outbox, self._inbox)
+        abandon([self._receiving], [self._sending])

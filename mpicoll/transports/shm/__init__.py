@@ -1,0 +1,1 @@
+"""The transport for host arrays in a group on one node."""

@@ -1,0 +1,72 @@
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mpicoll.call import Kind
+
+DONE: int
+MOVING: int
+DIFFERENT: int
+NEEDS_TARGET: int
+
+class Channel:
+    """One rank's end of a segment. It is also the group's FastPath."""
+
+    direct: bool
+    label_key: int
+    @property
+    def busy(self) -> bool: ...
+    @property
+    def direct_calls(self) -> int: ...
+    def __new__(cls, descriptor: int, rank: int, size: int, crowded: bool, /) -> Channel:
+        """Maps the segment. If `crowded`, with more ranks than cores, waits never spin."""
+    def bind(
+        self,
+        op_codes: dict[str, int],
+        waiting_threads: set[int],
+        general: Callable[..., Any],
+        resume: Callable[..., Any],
+        interrupted: Callable[[BaseException], None],
+        /,
+    ) -> None: ...
+    def call(self, kind: Kind, x: Any, out: Any, op: Any, root: Any, /) -> Any: ...
+    def begin(
+        self,
+        kind: int,
+        movement: int,
+        op: int,
+        root: int,
+        label_key: int,
+        flags: int,
+        dtype_key: int,
+        shape: tuple[int, ...],
+        element_code: int,
+        type_number: int,
+        origin: int,
+        source: NDArray[Any] | None,
+        target: NDArray[Any] | None,
+        block: int,
+        /,
+    ) -> None:
+        """Posts a step. The caller keeps its buffers alive."""
+    def advance(self) -> int:
+        """Takes the step as far as it will go in a few milliseconds, and returns its status."""
+    def note(self) -> tuple[np.dtype[Any], tuple[int, ...], int]:
+        """After NEEDS_TARGET: the root's dtype, shape and origin."""
+    def provide(self, target: NDArray[Any] | None, block: int, /) -> None: ...
+    def is_behind(self, rank: int, /) -> bool: ...
+    def is_broken(self) -> bool: ...
+    def mark_broken(self) -> None: ...
+    def release(self) -> None:
+        """Unmaps the segment, unless another thread is in `call`: then it goes with the object."""
+
+def slots_offset(rank: int, size: int, /) -> int:
+    """Where a rank's part of the segment starts. With `rank == size`, the segment's length."""
+
+def register_dtype(type_number: int, key: int, element_code: int, /) -> None:
+    """Lets the fast path take arrays of this dtype."""
+
+def select_kernels(name: str | None, /) -> str | None:
+    """Picks "avx512", "avx2" or "portable", or with None the best. None if the CPU lacks them."""

@@ -1,0 +1,61 @@
+/* What the two halves of the Python binding share: module.c (the type) and direct.c (the fast
+ * path). */
+#ifndef MPICOLL_BINDING_H
+#define MPICOLL_BINDING_H
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#define NPY_NO_DEPRECATED_API NPY_1_7_API_VERSION
+#define PY_ARRAY_UNIQUE_SYMBOL mpicoll_numpy_api
+#ifndef IMPORTS_NUMPY
+#define NO_IMPORT_ARRAY
+#endif
+#include <numpy/arrayobject.h>
+
+#include "channel.h"
+
+typedef struct {
+    PyObject_HEAD
+    struct channel channel;
+    size_t mapped_bytes;
+    int spins;            /* polls before a wait gives up the processor */
+    char direct;          /* whether `call` may start a step: nothing is queued before it */
+    char busy;            /* a step has begun and not ended */
+    char polling;         /* some thread is in the segment without the GIL */
+    unsigned long long label_key, direct_calls;
+    PyObject *op_codes;        /* dict: name to enum op */
+    PyObject *waiting_threads; /* set of the threads that are inside a wait */
+    PyObject *general, *resume, *interrupted;
+} Channel;
+
+/* A dtype that the fast path takes. */
+struct known_dtype {
+    uint64_t key;
+    int element; /* -1 if it cannot be reduced */
+    bool known;
+};
+
+/* NULL if the type number is beyond the table. */
+struct known_dtype *known_dtype(int type_number);
+
+uint64_t call_key(uint64_t label_key, int kind, int op, int root);
+uint64_t data_key(uint64_t dtype_key, const npy_intp *shape, int ndim);
+void write_note(struct step *step, int type_number, int origin, const npy_intp *shape, int ndim);
+
+/* Polls without the GIL until the step ends, peers have been still for `patience_ns`, or it is
+ * time to look at signals and the deadline. Returns MOVING if it stopped short but got further. */
+enum status poll_released(Channel *self, int64_t patience_ns);
+
+PyObject *direct_call(Channel *self, PyObject *const *args, Py_ssize_t nargs);
+
+static inline void cpu_relax(void)
+{
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("yield");
+#endif
+}
+
+#endif

@@ -1,0 +1,78 @@
+"""The handle that nonblocking calls return."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from threading import get_ident
+from typing import Any
+
+from mpicoll import progress
+from mpicoll.errors import GroupClosedError
+from mpicoll.operation import Operation
+
+
+class Work:
+    """A nonblocking call. Its input and `out` are not the caller's to touch until it is done."""
+
+    __slots__ = ("__weakref__", "_operation", "_seen")
+
+    def __init__(self, operation: Operation) -> None:
+        self._operation = operation
+        self._seen = False
+
+    def wait(self, timeout: float | None = None) -> Any:
+        """The call's result, or its exception raised; the same each time.
+
+        If `timeout` seconds pass first, raises plain `TimeoutError` and leaves the work pending.
+        """
+        error = self.exception(timeout)
+        if error is not None:
+            raise error
+        return self._operation.result
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        """Waits as `wait` does, then returns the call's exception, or None if it succeeded."""
+        operation = self._operation
+        if timeout is not None and not timeout >= 0:
+            raise ValueError(f"timeout must be None or at least 0 seconds; got {timeout!r}")
+        if not operation.done and not progress.wait(operation, timeout):
+            raise TimeoutError(f"{operation.kind} is still pending after {timeout:g} s")
+        self._seen = True
+        return operation.error
+
+    def done(self) -> bool:
+        """Whether the call has ended, well or badly. Never blocks, and never raises its error."""
+        operation = self._operation
+        if not operation.done and get_ident() not in progress.waiting_threads:
+            with suppress(GroupClosedError):
+                progress.wait(operation, 0)
+        return operation.done
+
+    def add_done_callback(self, callback: Callable[[Work], object]) -> None:
+        """Calls `callback(work)` when the call ends, on whichever thread ends it; or now."""
+        if not callable(callback):
+            raise TypeError(f"callback must be callable; got {callback!r}")
+        operation = self._operation
+        operation.callbacks.append(lambda: callback(self))
+        if operation.done:
+            progress.release_callbacks(operation)
+            progress.run_callbacks()
+
+    def __repr__(self) -> str:
+        operation = self._operation
+        state = "pending" if not operation.done else "failed" if operation.error else "done"
+        return f"<Work {operation.kind}: {state}>"
+
+    def __del__(self) -> None:
+        if not self._seen:
+            self._operation.dropped = True
+            self._operation.log_unseen_failure()
+
+
+def wait_all(works: Iterable[Work]) -> list[Any]:
+    """Finishes every work, then raises the first one's error or returns the results in order."""
+    finished = list(works)
+    for work in finished:
+        work.exception()
+    return [work.wait() for work in finished]

@@ -1,0 +1,140 @@
+"""The ways to get a group. Importing this starts no MPI."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING, Literal
+
+from mpicoll import progress, settings
+from mpicoll.errors import GroupClosedError
+from mpicoll.group import Group
+from mpicoll.launch.startup import start_mpi
+from mpicoll.settings import DEFAULT, Default
+
+if TYPE_CHECKING:
+    from mpi4py import MPI
+
+    from mpicoll.mpi_group import MpiGroup
+
+TransportName = Literal["auto", "shm", "mpi"]
+ExceptionPolicy = Literal["abort", "leave"]
+
+_rank_process: int | None = None
+_world: MpiGroup | None = None
+_world_options: dict[str, object] = {}
+
+
+def init(
+    *,
+    timeout: float | Default | None = DEFAULT,
+    transport: TransportName | Default = DEFAULT,
+    device: int | None = None,
+    on_exception: ExceptionPolicy | None = None,
+) -> Group:
+    """The group of all ranks, starting MPI if need be. With no launcher it has one rank.
+
+    While that group is usable, a later call returns it again. Once it is closed or broken, a call
+    on all ranks builds a fresh one.
+
+    Args:
+        timeout: Seconds that any call may take; None for no limit. Default: MPICOLL_TIMEOUT, else
+            1800.
+        transport: "mpi" sends everything through MPI, and "shm" insists on shared memory.
+            Default: MPICOLL_TRANSPORT, else "auto".
+        device: The index of this rank's GPU.
+        on_exception: What an uncaught exception does. "abort" ends the job, and is the default in
+            scripts. "leave" takes only this rank out, and is the default when interactive.
+    """
+    global _world, _world_options
+    options = _Options(timeout, transport, device, on_exception)
+    if _world is not None and _world.is_usable():
+        given = {
+            "timeout": (timeout is not DEFAULT, options.timeout, _world.timeout),
+            "transport": (transport is not DEFAULT, options.transport, _world.transport),
+            "device": (device is not None, device, _world.device),
+            "on_exception": (on_exception is not None, on_exception, None),
+        }
+        for name, (is_given, value, current) in given.items():
+            if is_given and value != _world_options[name] and (current is None or value != current):
+                raise ValueError(
+                    f"the world already exists with {name}={_world_options[name]!r}; got {value!r}. "
+                    "Leave the option away, or close() the world on all ranks first"
+                )
+        return _world
+    _world = _new_group(None, "world", options)
+    from mpicoll.departures import exception_policy
+
+    _world_options = {**vars(options), "on_exception": exception_policy()}
+    return _world
+
+
+def from_mpi(
+    comm: MPI.Intracomm,
+    *,
+    name: str | None = None,
+    timeout: float | Default | None = DEFAULT,
+    transport: TransportName | Default = DEFAULT,
+    device: int | None = None,
+    on_exception: ExceptionPolicy | None = None,
+) -> Group:
+    """A group over a private copy of `comm`, all of whose ranks must call this.
+
+    The name, by default the communicator's, shows in messages. The options are those of `init`.
+    """
+    options = _Options(timeout, transport, device, on_exception)
+    if name is not None and not isinstance(name, str):
+        raise TypeError(f"name must be a string; got {name!r}")
+    if name == "":
+        raise ValueError("name cannot be empty. Leave it away for the communicator's own")
+    if comm is None:
+        raise TypeError("comm must be an mpi4py intracommunicator; got None")
+    return _new_group(comm, name, options)
+
+
+class _Options:
+    def __init__(
+        self,
+        timeout: float | Default | None,
+        transport: str | Default,
+        device: int | None,
+        on_exception: str | None,
+    ) -> None:
+        self.timeout = settings.timeout(timeout)
+        self.transport = settings.transport(transport)
+        if device is not None:
+            raise ValueError("this release takes host arrays only. Leave device= away")
+        self.device = device
+        if on_exception is not None:
+            settings.checked_choice(on_exception, "on_exception", settings.EXCEPTION_POLICIES)
+        self.on_exception = on_exception
+        # Read now, so that a bad value fails here and not at exit.
+        settings.warn_after()
+        settings.exit_timeout()
+
+
+def _new_group(comm: MPI.Intracomm | None, name: str | None, options: _Options) -> MpiGroup:
+    global _rank_process
+    progress.refuse_reentry()
+    if _rank_process not in (None, os.getpid()):
+        raise GroupClosedError(
+            "this process is a fork of an MPI rank, and cannot use MPI. Return the data to the "
+            "parent and make the call there."
+        )
+    started_here = start_mpi()
+    _rank_process = os.getpid()
+    # These import mpi4py.MPI, which starts MPI.
+    from mpi4py import MPI
+
+    from mpicoll import bootstrap, departures
+    from mpicoll.mpi_group import MpiGroup
+
+    if comm is None:
+        comm = MPI.COMM_WORLD
+    elif isinstance(comm, MPI.Comm) and not comm:
+        raise ValueError("comm is MPI.COMM_NULL, or freed. Call from_mpi on members only")
+    elif not isinstance(comm, MPI.Comm) or comm.Is_inter():
+        raise TypeError(f"comm must be an mpi4py intracommunicator; got {type(comm).__name__}")
+    name = name or comm.Get_name() or "unnamed"
+    departures.take_charge(options.on_exception, finalize=started_here)
+    footing = bootstrap.build(MPI.Intracomm(comm), name, options.transport, options.timeout)
+    return MpiGroup(footing, name, options.timeout)
