@@ -13,6 +13,7 @@
 #include <stdatomic.h>
 #include <stdint.h>
 
+#include "copy.h"
 #include "kernels.h"
 
 /* The first values of Kind in call.py. */
@@ -77,7 +78,9 @@ struct plan {
     size_t chunk; /* bytes of the block a round */
     size_t slice; /* if not 0, each rank reduces this many bytes of every chunk */
     size_t rounds;
-    bool is_inline;
+    size_t span, places; /* bytes of the slot that a round takes, and how many such there are */
+    bool is_inline; /* the payload is in the post */
+    bool streams;   /* the target is written past the cache */
 };
 
 struct channel {
@@ -91,6 +94,7 @@ struct channel {
     size_t rounds_done;
     int arrived; /* ranks below this have published the round */
     bool published, agreed;
+    struct courier courier;
     const char **inputs; /* room for `size` pointers */
 };
 

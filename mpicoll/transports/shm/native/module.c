@@ -5,7 +5,6 @@
 #include <sched.h>
 #include <structmember.h>
 #include <sys/mman.h>
-#include <time.h>
 
 enum {
     /* Python gets control this often in a long transfer, for signals and the deadline. */
@@ -59,13 +58,6 @@ void write_note(struct step *step, int type_number, int origin, const npy_intp *
     for (int axis = 0; axis < ndim; axis++)
         step->note.shape[axis] = shape[axis];
     step->flags |= NOTED;
-}
-
-static int64_t now_ns(void)
-{
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return (int64_t)time.tv_sec * 1000000000 + time.tv_nsec;
 }
 
 enum status poll_released(Channel *self, int64_t patience_ns)

@@ -1,12 +1,15 @@
 /* The data movement of each collective, one round at a time. */
-#include <string.h>
-
 #include "channel.h"
 
 enum {
     /* Several rounds let the reader overlap the writer; each must still fit the cache. */
     MIN_CHUNK = 16 * 1024,
-    MAX_CHUNK = 64 * 1024,
+    MAX_CHUNK = 128 * 1024,
+    /* From this many bytes a round, rounds take turns at different places in the slot. A line that
+     * has left its last reader's private cache is cheaper to write again. */
+    ROTATE_FROM = 8 * 1024,
+    /* A result of this many bytes would not stay in the cache anyway. */
+    STREAM_FROM = 8 * 1024 * 1024,
     /* Above this many bytes read, a reduction is shared out, so that its cost to a rank does not
      * grow with the number of ranks. */
     SLICE_ABOVE = 16 * 1024,
@@ -31,26 +34,36 @@ struct plan rounds_plan(const struct step *step, int size)
     if (block * pieces <= INLINE_BYTES)
         return (struct plan){.chunk = block, .rounds = 1, .is_inline = true};
 
-    size_t chunk = smaller(larger(whole_lines(block / 4), MIN_CHUNK), MAX_CHUNK);
-    if (is_reduction(step->movement) && pieces == 1 && size > 2 && block * ranks > SLICE_ABOVE) {
+    enum movement movement = step->movement;
+    bool gathers = movement == GATHER || movement == ALLGATHER || movement == ALLTOALL;
+    struct plan plan = {
+        .chunk = smaller(larger(whole_lines(block / 4), MIN_CHUNK), MAX_CHUNK),
+        .streams = block * (gathers ? ranks : 1) >= STREAM_FROM,
+    };
+    if (is_reduction(movement) && pieces == 1 && size > 2 && block * ranks > SLICE_ABOVE) {
         size_t share = divide_up(block, ranks * LINE) * LINE;
-        size_t slice = smaller(smaller(share, chunk), whole_lines(RESULTS / ranks));
-        chunk = slice * ranks;
+        plan.slice = smaller(smaller(share, plan.chunk), whole_lines(RESULTS / ranks));
+        plan.chunk = plan.slice * ranks;
         /* Results travel one round behind their inputs. */
-        return (struct plan){.chunk = chunk, .slice = slice, .rounds = divide_up(block, chunk) + 1};
+        plan.rounds = divide_up(block, plan.chunk) + 1;
+        return plan;
     }
-    if (chunk * pieces > SLOT_BYTES)
-        chunk = whole_lines(SLOT_BYTES / pieces);
-    if (block <= chunk)
-        return (struct plan){.chunk = block, .rounds = 1};
-    return (struct plan){.chunk = chunk, .rounds = divide_up(block, chunk)};
+    if (plan.chunk * pieces > SLOT_BYTES)
+        plan.chunk = whole_lines(SLOT_BYTES / pieces);
+    plan.rounds = block <= plan.chunk ? 1 : divide_up(block, plan.chunk);
+    plan.chunk = smaller(plan.chunk, block);
+    plan.span = divide_up(plan.chunk * pieces, LINE) * LINE;
+    plan.places = plan.span >= ROTATE_FROM ? SLOT_BYTES / plan.span : 1;
+    return plan;
 }
 
 static char *slot_of(const struct channel *channel, int rank, uint64_t round)
 {
     if (channel->plan.is_inline)
         return post_of(channel, rank, round)->payload;
-    return channel->slots + ((size_t)rank * 2 + (round & 1)) * SLOT_STRIDE;
+    const struct plan *plan = &channel->plan;
+    size_t place = plan->places > 1 ? (size_t)(round / 2 % plan->places) * plan->span : 0;
+    return channel->slots + ((size_t)rank * 2 + (round & 1)) * SLOT_STRIDE + place;
 }
 
 /* The bytes of the block from `at`, up to `most`. */
@@ -59,10 +72,10 @@ static size_t extent(const struct step *step, size_t at, size_t most)
     return at < step->block ? smaller(most, step->block - at) : 0;
 }
 
-static void copy(char *to, const char *from, size_t bytes)
+static void deliver(const struct channel *channel, char *to, const char *from, size_t bytes)
 {
     if (to != from)
-        memcpy(to, from, bytes);
+        (channel->plan.streams ? copy_streaming : copy_cached)(to, from, bytes);
 }
 
 static bool is_read_by_others(const struct channel *channel)
@@ -89,21 +102,23 @@ void rounds_write(struct channel *channel, uint64_t round)
     size_t chunk = channel->plan.chunk, slice = channel->plan.slice;
     size_t at = channel->rounds_done * chunk, bytes = extent(step, at, chunk);
     char *slot = slot_of(channel, channel->rank, round);
+    struct courier *courier = &channel->courier;
     if (bytes == 0)
         return;
     if (slice != 0) {
         size_t mine = smaller((size_t)channel->rank * slice, bytes);
         size_t after = smaller(mine + slice, bytes);
-        memcpy(slot, step->source + at, mine);
-        memcpy(slot + after, step->source + at + after, bytes - after);
+        copy_to_peer(courier, slot, step->source + at, mine);
+        copy_to_peer(courier, slot + after, step->source + at + after, bytes - after);
     } else if (!is_read_by_others(channel)) {
         return;
     } else if (has_piece_per_rank(step->movement)) {
         for (size_t peer = 0; peer < (size_t)channel->size; peer++)
             if (peer != (size_t)channel->rank)
-                memcpy(slot + peer * chunk, step->source + peer * step->block + at, bytes);
+                copy_to_peer(courier, slot + peer * chunk, step->source + peer * step->block + at,
+                             bytes);
     } else {
-        memcpy(slot, step->source + at, bytes);
+        copy_to_peer(courier, slot, step->source + at, bytes);
     }
 }
 
@@ -156,8 +171,8 @@ static void read_sliced(struct channel *channel)
     for (int owner = 0; owner < channel->size; owner++) {
         size_t start = at - chunk + (size_t)owner * slice;
         if (start < step->block)
-            memcpy(step->target + start, slot_of(channel, owner, channel->round) + offset,
-                   extent(step, start, slice));
+            deliver(channel, step->target + start, slot_of(channel, owner, channel->round) + offset,
+                    extent(step, start, slice));
     }
 }
 
@@ -181,13 +196,13 @@ void rounds_read(struct channel *channel)
                          bytes, folded);
     } else if (step->movement == BROADCAST || step->movement == SCATTER) {
         bool is_root = channel->rank == step->root;
-        copy(step->target + at,
-             is_root ? own : slot_of(channel, step->root, channel->round) + offset, bytes);
+        deliver(channel, step->target + at,
+                is_root ? own : slot_of(channel, step->root, channel->round) + offset, bytes);
     } else if (step->movement != GATHER || channel->rank == step->root) {
         const char *const *inputs = collect(channel, offset, own);
         /* Its own piece first, which is in the cache; and ranks do not all read one slot at once. */
         for (int turn = 0, rank = channel->rank; turn < channel->size; turn++) {
-            copy(step->target + (size_t)rank * step->block + at, inputs[rank], bytes);
+            deliver(channel, step->target + (size_t)rank * step->block + at, inputs[rank], bytes);
             rank = rank + 1 == channel->size ? 0 : rank + 1;
         }
     }

@@ -1,0 +1,97 @@
+#define _POSIX_C_SOURCE 200809L
+#include "copy.h"
+
+#include <stdbool.h>
+#include <string.h>
+#include <time.h>
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+
+/* glibc's memcpy turns to `rep movsb` from about here, which on AMD processors is ten times slower
+ * when the buffers are nearly a whole number of pages apart, as large arrays tend to be. */
+enum { OWN_LOOP_FROM = 2048 };
+
+__attribute__((target("avx2"), always_inline)) static inline void
+copy_lines(char *to, const char *from, size_t bytes, bool streaming)
+{
+    size_t at = -(uintptr_t)to & 63;
+    memcpy(to, from, 64);
+    for (; at + 128 <= bytes; at += 128) {
+        __m256i vectors[4];
+        for (int k = 0; k < 4; k++)
+            vectors[k] = _mm256_loadu_si256((const __m256i *)(from + at) + k);
+        for (int k = 0; k < 4; k++) {
+            if (streaming)
+                _mm256_stream_si256((__m256i *)(to + at) + k, vectors[k]);
+            else
+                _mm256_store_si256((__m256i *)(to + at) + k, vectors[k]);
+        }
+    }
+    memcpy(to + at, from + at, bytes - at);
+}
+
+__attribute__((target("avx2"))) static void cached_avx2(char *to, const char *from, size_t bytes)
+{
+    copy_lines(to, from, bytes, false);
+}
+
+__attribute__((target("avx2"))) static void streaming_avx2(char *to, const char *from, size_t bytes)
+{
+    copy_lines(to, from, bytes, true);
+    _mm_sfence();
+}
+#endif
+
+void copy_cached(char *to, const char *from, size_t bytes)
+{
+#if defined(__x86_64__)
+    if (bytes >= OWN_LOOP_FROM && __builtin_cpu_supports("avx2")) {
+        cached_avx2(to, from, bytes);
+        return;
+    }
+#endif
+    memcpy(to, from, bytes);
+}
+
+void copy_streaming(char *to, const char *from, size_t bytes)
+{
+#if defined(__x86_64__)
+    if (bytes >= OWN_LOOP_FROM && __builtin_cpu_supports("avx2")) {
+        streaming_avx2(to, from, bytes);
+        return;
+    }
+#endif
+    memcpy(to, from, bytes);
+}
+
+int64_t now_ns(void)
+{
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return (int64_t)time.tv_sec * 1000000000 + time.tv_nsec;
+}
+
+enum { TRIAL_BYTES = 8 * 1024, TRIAL_EVERY = 13, MOST_VOTES = 2 };
+
+void copy_to_peer(struct courier *courier, char *to, const char *from, size_t bytes)
+{
+    if (bytes < 2 * TRIAL_BYTES) {
+        copy_cached(to, from, bytes);
+        return;
+    }
+    size_t at = 0;
+    if (++courier->copies % TRIAL_EVERY == 0) {
+        int64_t start = now_ns();
+        copy_cached(to, from, TRIAL_BYTES);
+        int64_t middle = now_ns();
+        copy_streaming(to + TRIAL_BYTES, from + TRIAL_BYTES, TRIAL_BYTES);
+        /* Streaming has to win clearly, since it also sends the reader to memory. */
+        bool streaming_won = 2 * (middle - start) > 3 * (now_ns() - middle);
+        int votes = courier->votes + (streaming_won ? 1 : -1);
+        if (votes > -MOST_VOTES && votes <= MOST_VOTES)
+            courier->votes = votes;
+        at = 2 * TRIAL_BYTES;
+    }
+    (courier->votes > 0 ? copy_streaming : copy_cached)(to + at, from + at, bytes - at);
+}
