@@ -2,7 +2,8 @@
 #include "channel.h"
 
 enum {
-    /* Several rounds let the reader overlap the writer; each must still fit the cache. */
+    /* Where ranks only write or only read, several rounds let them overlap. A round must fit the
+     * cache. */
     MIN_CHUNK = 16 * 1024,
     MAX_CHUNK = 128 * 1024,
     /* From this many bytes a round, rounds take turns at different places in the slot. A line that
@@ -36,8 +37,10 @@ struct plan rounds_plan(const struct step *step, int size)
 
     enum movement movement = step->movement;
     bool gathers = movement == GATHER || movement == ALLGATHER || movement == ALLTOALL;
+    bool has_root = movement == REDUCE || movement == BROADCAST || movement == GATHER ||
+                    movement == SCATTER;
     struct plan plan = {
-        .chunk = smaller(larger(whole_lines(block / 4), MIN_CHUNK), MAX_CHUNK),
+        .chunk = has_root ? smaller(larger(whole_lines(block / 4), MIN_CHUNK), MAX_CHUNK) : MAX_CHUNK,
         .streams = block * (gathers ? ranks : 1) >= STREAM_FROM,
     };
     if (is_reduction(movement) && pieces == 1 && size > 2 && block * ranks > SLICE_ABOVE) {
