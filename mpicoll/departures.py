@@ -143,7 +143,9 @@ def _leave_all() -> None:
     try:
         for member in members:
             member.schedule.cancel_unmatched_receives()
-        progress.poll_until(lambda: all([m.schedule.close_if_idle("exited") for m in members]), None)
+        progress.poll_until(
+            lambda: all([m.schedule.close_if_idle("exited") for m in members]), None
+        )
         _await_goodbyes()
     except KeyboardInterrupt:
         exits.end_job()

@@ -174,9 +174,7 @@ class Group(ABC):
         """(k, *S), k by rank -> all joined along axis 0; with `return_counts`, also each k."""
         return self._run(Call(Kind.ALLGATHERV, x, out, with_details=return_counts))
 
-    def scatterv(
-        self, x: Any = None, *, root: int = 0, counts: Any = None, out: Any = None
-    ) -> Any:
+    def scatterv(self, x: Any = None, *, root: int = 0, counts: Any = None, out: Any = None) -> Any:
         """(K, *S) on the root, split by `counts` or as `np.array_split`; or N pieces -> (k, *S)."""
         return self._run(Call(Kind.SCATTERV, x, out, root=root, counts=counts))
 

@@ -44,7 +44,9 @@ class _NoFastPath:
 class Schedule:
     """`lock` guards everything here. It is held for one poll at a time, never across a wait."""
 
-    def __init__(self, group: str, control: Control, meeting: Meeting, timeout: float | None) -> None:
+    def __init__(
+        self, group: str, control: Control, meeting: Meeting, timeout: float | None
+    ) -> None:
         self.timeout = timeout
         self.lock = Lock()
         self.cause: Cause | None = None  # why the group broke
@@ -96,7 +98,11 @@ class Schedule:
                 "MPI was started for its main thread only. Make the call there, or set "
                 'mpi4py.rc.thread_level = "multiple" before MPI starts'
             )
-        if (self._fast_path.busy or self._unqueued) and not self._collectives and self.ended is None:
+        if (
+            (self._fast_path.busy or self._unqueued)
+            and not self._collectives
+            and self.ended is None
+        ):
             raise RuntimeError(
                 f"group {self.group!r} is in the middle of a call. Do not call from a signal "
                 "handler, and give each thread a group of its own"

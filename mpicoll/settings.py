@@ -51,7 +51,7 @@ def _seconds_from(variable: str, default: float) -> float | None:
     return checked_timeout(seconds, variable)
 
 
-def timeout(given: float | None | Default) -> float | None:
+def timeout(given: float | Default | None) -> float | None:
     return _seconds_from("MPICOLL_TIMEOUT", 1800) if given is DEFAULT else checked_timeout(given)
 
 

@@ -50,7 +50,9 @@ class Watch:
         first = goodbyes[next(peer for peer in goodbyes if peer in gone)]
         if first.cause is not None:
             return first.cause
-        ranks = {p for p in gone if goodbyes[p].cause is None and goodbyes[p].manner == first.manner}
+        ranks = {
+            p for p in gone if goodbyes[p].cause is None and goodbyes[p].manner == first.manner
+        }
         return Cause(
             f"{name_ranks(ranks)} {first.manner} without joining {operation.kind}",
             "Every rank has to make the same calls before it leaves",
@@ -80,7 +82,9 @@ class Watch:
         self._warn(operation, set(late), waited)
         return None
 
-    def late_collective(self, operation: Operation, expired: Operation | None, now: float) -> Cause | None:
+    def late_collective(
+        self, operation: Operation, expired: Operation | None, now: float
+    ) -> Cause | None:
         """Watches the collective at the head of the queue. `expired` is any queued one that is
         past its deadline."""
         control, roll_call = self._control, self._roll_call

@@ -221,6 +221,26 @@ def run_script(source, *args, ranks, timeout=60, env=None):
         return job.wait()
 
 
+def run_suite(*pytest_args, ranks, timeout=600, env=None):
+    """Run tests with pytest-mpi on every rank. The first failure on any rank ends the job."""
+    python_args = [
+        "-m",
+        "mpi4py",
+        "-m",
+        "pytest",
+        "--with-mpi",
+        "-x",
+        "-q",
+        "-p",
+        "no:cacheprovider",
+    ]
+    env = {"MPICOLL_TIMEOUT": "120", "OPENBLAS_NUM_THREADS": "1", **(env or {})}
+    job = run_job([*python_args, *pytest_args], ranks=ranks, timeout=timeout, env=env)
+    assert job.returncode == 0, job
+    assert job.stdout.count(" passed") == (ranks if isinstance(ranks, int) else sum(ranks)), job
+    return job
+
+
 def run_python(python_args, *, timeout=60, env=None):
     """As run_job, with no launcher: for a world of one rank, or a command that starts its own."""
     with start_python(python_args, timeout=timeout, env=env) as job:

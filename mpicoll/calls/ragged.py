@@ -16,7 +16,17 @@ import numpy as np
 from mpicoll import arrays
 from mpicoll.agreement import Agreement
 from mpicoll.arrays import Buffer, Input, Output, as_bytes
-from mpicoll.call import ALLGATHER, ALLTOALL, GATHER, SCATTER, TO_ROOT, Call, Kind, Label, checked_rank
+from mpicoll.call import (
+    ALLGATHER,
+    ALLTOALL,
+    GATHER,
+    SCATTER,
+    TO_ROOT,
+    Call,
+    Kind,
+    Label,
+    checked_rank,
+)
 from mpicoll.dtypes import Spec, spec_of
 from mpicoll.overlap import apart_from, each_apart_from
 from mpicoll.step import UNSIZED, Program, Step

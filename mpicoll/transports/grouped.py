@@ -24,17 +24,13 @@ def _of_peers(transport: Transport, pieces: Pieces) -> Messages:
     return [(peer, pieces[peer]) for peer in transport.peers]
 
 
-def gather(
-    transport: Transport, mine: Buffer, pieces: Pieces, root: int
-) -> Program[None]:
+def gather(transport: Transport, mine: Buffer, pieces: Pieces, root: int) -> Program[None]:
     if transport.rank != root:
         return transport.exchange([(root, mine)], ())
     return transport.exchange((), _of_peers(transport, pieces), (pieces[root], mine))
 
 
-def scatter(
-    transport: Transport, pieces: Pieces, mine: Buffer, root: int
-) -> Program[None]:
+def scatter(transport: Transport, pieces: Pieces, mine: Buffer, root: int) -> Program[None]:
     if transport.rank != root:
         return transport.exchange((), [(root, mine)])
     return transport.exchange(_of_peers(transport, pieces), (), (mine, pieces[root]))

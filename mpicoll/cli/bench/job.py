@@ -67,7 +67,9 @@ def run_job(options: argparse.Namespace) -> int:
     return results.finish()
 
 
-def _problem(world: Group, options: argparse.Namespace, collectives: list[Collective]) -> str | None:
+def _problem(
+    world: Group, options: argparse.Namespace, collectives: list[Collective]
+) -> str | None:
     if options.ranks not in (None, world.size):
         return f"--ranks is {options.ranks}, but the launcher started {world.size}. Leave it away"
     if options.root >= world.size:

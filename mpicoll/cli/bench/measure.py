@@ -169,7 +169,9 @@ class Cell:
         self._spare.fill(0)
         self._inputs[:] = input_of(world.rank)
         self._ours()()
-        expected = self._collective.expected(input_of, world.rank, world.size, method.op, method.root)
+        expected = self._collective.expected(
+            input_of, world.rank, world.size, method.op, method.root
+        )
         result, wrong = self._calls[-1][1], 0
         if expected is not None:
             tolerance = 2 * np.finfo(method.dtype).eps if method.op == "mean" else 0

@@ -97,7 +97,9 @@ class Results:
             self._print(f"# Wrong values      : {wrong} {'FAILED' if wrong else 'OK'}")
         self._print(f"# Avg bus bandwidth : {fmean(row.busbw for row in rows):.2f} GB/s")
         if speedups:
-            self._print(f"# Speed-up          : geometric mean {mean:.2f}, least {min(speedups):.2f}")
+            self._print(
+                f"# Speed-up          : geometric mean {mean:.2f}, least {min(speedups):.2f}"
+            )
         if self._speaks and options.json:
             document = {"format": FORMAT, "version": FORMAT_VERSION, "setting": self._setting}
             document |= {"results": list(map(asdict, rows)), "geometric_mean_speedup": mean}
@@ -119,14 +121,20 @@ def _plot(rows: list[Row], setting: dict[str, Any], path: str) -> None:
     across = min(len(names), 4)
     down = -(-len(names) // across)
     figure = Figure(figsize=(max(3.6 * across, 5), 3.2 * down), layout="constrained")
-    lines = (("mpicoll", "time_us", "o-"), ("mpi4py", "baseline_us", "s-"), ("local", "limit_us", "k:"))
+    lines = (
+        ("mpicoll", "time_us", "o-"),
+        ("mpi4py", "baseline_us", "s-"),
+        ("local", "limit_us", "k:"),
+    )
     for index, name in enumerate(names):
         axes = figure.add_subplot(down, across, index + 1)
         own = [row for row in rows if row.collective == name]
         for label, field, style in lines:
             if getattr(own[0], field) is not None:
                 times = [getattr(row, field) for row in own]
-                axes.loglog([row.piece_bytes for row in own], times, style, label=label, markersize=4)
+                axes.loglog(
+                    [row.piece_bytes for row in own], times, style, label=label, markersize=4
+                )
         axes.set(title=name, xlabel="bytes a rank", ylabel="µs a call")
         axes.grid(alpha=0.3)
         if index == 0:

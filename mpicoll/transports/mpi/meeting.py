@@ -8,7 +8,18 @@ from __future__ import annotations
 
 from mpi4py import MPI
 
-from mpicoll.step import AGREED, DIFFERENT, DONE, FAULTY, NOTED, UNSIZED, Program, Step, Verdict, read_note
+from mpicoll.step import (
+    AGREED,
+    DIFFERENT,
+    DONE,
+    FAULTY,
+    NOTED,
+    UNSIZED,
+    Program,
+    Step,
+    Verdict,
+    read_note,
+)
 from mpicoll.transports.interface import Meeting
 from mpicoll.transports.mpi import riding
 from mpicoll.transports.mpi.cube import Cube

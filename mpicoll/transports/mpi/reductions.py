@@ -107,7 +107,9 @@ class Reductions:
             partial = fold.widen(pieces[rank, chunk])
             for distance in range(1, size):
                 to = (rank + distance) % size
-                yield from link.trade([(to, pieces[to, chunk])], [((rank - distance) % size, inbox)])
+                yield from link.trade(
+                    [(to, pieces[to, chunk])], [((rank - distance) % size, inbox)]
+                )
                 fold.combine(partial, fold.widen(inbox), totals)
                 partial = totals
             if size > 1:

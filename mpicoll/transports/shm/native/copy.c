@@ -72,7 +72,13 @@ int64_t now_ns(void)
     return (int64_t)time.tv_sec * 1000000000 + time.tv_nsec;
 }
 
-enum { TRIAL_BYTES = 8 * 1024, TRIAL_EVERY = 13, MOST_VOTES = 2 };
+enum {
+    TRIAL_BYTES = 8 * 1024,
+    TRIAL_EVERY = 13,
+    /* Streaming has to win by this much, since it also sends the reader to memory. */
+    MARGIN_NS = 550,
+    MOST_VOTES = 2,
+};
 
 void copy_to_peer(struct courier *courier, char *to, const char *from, size_t bytes)
 {
@@ -86,8 +92,7 @@ void copy_to_peer(struct courier *courier, char *to, const char *from, size_t by
         copy_cached(to, from, TRIAL_BYTES);
         int64_t middle = now_ns();
         copy_streaming(to + TRIAL_BYTES, from + TRIAL_BYTES, TRIAL_BYTES);
-        /* Streaming has to win clearly, since it also sends the reader to memory. */
-        bool streaming_won = 2 * (middle - start) > 3 * (now_ns() - middle);
+        bool streaming_won = middle - start > now_ns() - middle + MARGIN_NS;
         int votes = courier->votes + (streaming_won ? 1 : -1);
         if (votes > -MOST_VOTES && votes <= MOST_VOTES)
             courier->votes = votes;

@@ -1,0 +1,78 @@
+"""Seeded random scenarios."""
+
+import hypothesis
+import numpy as np
+import reference
+from hypothesis import strategies as st
+from scenarios import INPUTS, OUTS, Habits, Scenario
+
+from mpicoll.calls.messages import ENVELOPE_BYTES
+from mpicoll.transports.mpi.link import WAVE_BYTES
+from mpicoll.transports.mpi.reductions import CHUNK_BYTES
+from mpicoll.transports.mpi.riding import RIDING_BYTES
+
+KIB = 1024
+
+
+def small_thresholds(size):
+    """Bytes of a piece at which some path changes. The literals are the native module's."""
+    whole = {32, 2 * KIB, 8 * KIB, 16 * KIB, 64 * KIB, 128 * KIB, RIDING_BYTES, ENVELOPE_BYTES}
+    shared_out = {32, 8 * KIB, 16 * KIB, RIDING_BYTES, RIDING_BYTES // size}
+    return sorted(whole | {limit // size for limit in shared_out})
+
+
+def large_thresholds(size):
+    native = {512 * KIB, 256 * KIB, 8192 * KIB, 8192 * KIB // size}
+    return sorted(native | {CHUNK_BYTES, WAVE_BYTES // size})
+
+
+@st.composite
+def scenarios(draw, size):
+    call = draw(st.sampled_from(reference.CALLS))
+    reduces = call in reference.REDUCTIONS
+    dtype = draw(st.sampled_from(reference.REDUCIBLE + ([] if reduces else reference.ONLY_MOVED)))
+    if draw(st.booleans()):
+        shape = tuple(draw(st.lists(st.integers(0, 5), max_size=4)))
+    else:
+        width = draw(st.sampled_from([(), (), (2,), (3, 1)]))
+        limit = draw(st.sampled_from(small_thresholds(size)))
+        rows = limit // (dtype.itemsize * int(np.prod(width))) + draw(st.integers(-1, 1))
+        shape = (max(rows, 0), *width)
+    habits = st.builds(
+        Habits,
+        x=st.sampled_from(("plain", "plain", "plain", *INPUTS)),
+        out=st.sampled_from(("plain", "absent", *OUTS)),
+        blocking=st.sampled_from([True, True, False]),
+        # Long enough that the other ranks give up the fast path in mid-step.
+        delay=st.sampled_from([0] * 19 + [0.004]),
+    )
+    return Scenario(
+        call,
+        dtype,
+        shape,
+        op=draw(st.sampled_from(reference.ops_for(dtype))) if reduces else "sum",
+        root=draw(st.integers(0, size - 1)),
+        seed=draw(st.integers(0, 2**32)),
+        habits=tuple(draw(st.lists(habits, min_size=size, max_size=size))),
+    )
+
+
+def draw_on_all_ranks(group, count, seed):
+    """Rank 0 draws, since Hypothesis need not draw alike in two processes."""
+    drawn = []
+    if group.rank == 0:
+
+        @hypothesis.seed(seed)
+        @hypothesis.settings(
+            max_examples=count,
+            database=None,
+            deadline=None,
+            phases=[hypothesis.Phase.generate],
+            suppress_health_check=list(hypothesis.HealthCheck),
+        )
+        @hypothesis.given(scenarios(group.size))
+        def collect(scenario):
+            drawn.append(scenario)
+
+        collect()
+    return group.broadcast_object(drawn)
