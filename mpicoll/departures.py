@@ -171,13 +171,13 @@ def _await_goodbyes() -> None:
             silent = [peer for peer in control.peers if peer not in control.goodbyes]
             sys.stderr.write(
                 f"mpicoll: rank {control.rank} is ending the job. Group {schedule.group!r} broke "
-                f"when {schedule.cause.text}, and {limit:g} s after this rank's exit there is still "
-                f"no word from {name_ranks(silent)}. MPICOLL_EXIT_TIMEOUT sets this limit.\n"
+                f"when {schedule.cause.text}, and {limit:g} s after this rank's exit there is "
+                f"still no word from {name_ranks(silent)}. MPICOLL_EXIT_TIMEOUT sets this limit.\n"
             )
             exits.end_job()
     while not all_retired():
         time.sleep(0.02)
-    # The others know of the break and are alive. They get time to save their work, but not for ever.
+    # The others know of the break. They get time to save their work, up to a limit.
     if _process.broken_timeout is not None and not _process.has_left:
         bound = limit + _process.broken_timeout
         if bound < 2**31:

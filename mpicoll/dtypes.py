@@ -59,12 +59,12 @@ def element_of(dtype: np.dtype[Any]) -> Element:
             "the _object calls, such as broadcast_object or allgather_object"
         )
     native = dtype if dtype.isbuiltin else dtype.newbyteorder("=")
-    if native.names is None:
+    if native.names is None or native.fields is None:
         name = str(native)
     else:
         # Leaves out what does not change the bytes: np.record, the aligned flag.
         fields = [(n, element_of(native[n].base).name, native[n].shape) for n in native.names]
-        offsets = [(native.fields or {})[n][1] for n in native.names]
+        offsets = [native.fields[n][1] for n in native.names]
         listed = ", ".join(
             f"{field}: {kind}{shape or ''} at {offset}"
             for (field, kind, shape), offset in zip(fields, offsets, strict=True)

@@ -30,7 +30,7 @@ class Shortcut:
         self._agreement = agreement
         self._schedule = schedule
         self._general = general
-        self._known: dict[object, _Known | None] = {}
+        self._known: dict[object, _Known] = {}
 
     def call(self, kind: Kind, x: Any, out: Any, op: Any, root: Any) -> Any:
         if not (
@@ -49,7 +49,7 @@ class Shortcut:
             out is x,
         )
         # Taken out while in use, so that a signal handler or a stray thread cannot share it.
-        known = self._known.pop(key, False) or self._learn(Call(kind, x, out, op, root))
+        known = self._known.pop(key, None) or self._learn(Call(kind, x, out, op, root))
         if known is None:
             return self._general(kind, x, out, op, root)
         step, reads, has_result, allocation = known

@@ -57,8 +57,8 @@ def init(
         for name, (is_given, value, current) in given.items():
             if is_given and value != _world_options[name] and (current is None or value != current):
                 raise ValueError(
-                    f"the world already exists with {name}={_world_options[name]!r}; got {value!r}. "
-                    "Leave the option away, or close() the world on all ranks first"
+                    f"the world already exists with {name}={_world_options[name]!r}; got "
+                    f"{value!r}. Leave the option away, or close() the world on all ranks first"
                 )
         return _world
     _world = _new_group(None, "world", options)

@@ -8,7 +8,7 @@ LAYOUTS = ("plain", "fortran", "strided", "reversed", "swapped", "misaligned")
 
 
 class Placed:
-    """`array` holds the values, as a view into a larger buffer that is otherwise filled with GUARD."""
+    """`array` holds the values, as a view into a larger buffer that is otherwise all GUARD."""
 
     def __init__(self, values, layout):
         dtype, self._shape = values.dtype, values.shape

@@ -150,6 +150,7 @@ def test_a_closed_world_is_built_afresh():
     assert fresh.allreduce(1) == COMM.size
 
 
+@pytest.mark.mpi(min_size=2)
 def test_an_unread_message_never_reaches_a_later_group(world):
     for turn in range(6):
         with mpicoll.from_mpi(COMM) as group:

@@ -93,16 +93,18 @@ def test_a_wrong_out_consumes_the_message(world, length, wrong):
 
 
 def test_objects_and_arrays_are_not_taken_for_each_other(world):
+    receiving = world.irecv(world.rank)
     world.send_object("text", world.rank)
     with pytest.raises(MismatchError, match="recv_object"):
-        world.recv(world.rank)
-    world.send(1, world.rank)
+        receiving.wait()
+    sending = world.isend(1, world.rank)
     with pytest.raises(MismatchError, match="an array"):
         world.recv_object(world.rank)
+    sending.wait()
 
 
 def test_bad_arguments_are_local_and_lose_no_message(world):
-    world.send(5, world.rank)
+    sending = world.isend(5, world.rank)
     frozen = np.broadcast_to(0, ())
     for call, error in [
         (lambda: world.send(1, world.size), ValueError),
@@ -117,3 +119,4 @@ def test_bad_arguments_are_local_and_lose_no_message(world):
         with pytest.raises(error, match="on group 'world'"):
             call()
     assert world.recv(world.rank) == 5
+    sending.wait()

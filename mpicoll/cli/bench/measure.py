@@ -176,5 +176,5 @@ class Cell:
         if expected is not None:
             tolerance = 2 * np.finfo(method.dtype).eps if method.op == "mean" else 0
             same = np.isclose(result, expected, tolerance, 0) if tolerance else result == expected
-            wrong = same.size - np.count_nonzero(same)
+            wrong = int(np.count_nonzero(~same))
         return int(world.allreduce(wrong))
