@@ -90,7 +90,7 @@ def abort(member: Member, error: BaseException | None) -> None:
     if schedule.ended is not None:
         return
     if get_ident() in progress.waiting_threads:
-        schedule.abort_requested = True
+        schedule.request_abort()
         return
     progress.inside(schedule, schedule.abort, error)
 
@@ -104,7 +104,10 @@ def _retire_finished() -> None:
             control, schedule = member.control, member.schedule
             with schedule.lock:
                 control.poll(0)
-            if control.all_have_left and control.is_flushed:
+                is_over = control.all_have_left and control.is_flushed
+                if is_over:
+                    progress.open_runners.pop(schedule, None)
+            if is_over:
                 _process.members.remove(member)
                 if schedule.cause is not None and not schedule.is_forgiven:
                     _process.broken_timeout = schedule.timeout or math.inf

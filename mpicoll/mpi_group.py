@@ -18,7 +18,7 @@ from mpicoll.dtypes import OP_CODES
 from mpicoll.errors import GroupClosedError, Refusal, in_context, name_call
 from mpicoll.group import Group
 from mpicoll.operation import Operation
-from mpicoll.progress import waiting_threads
+from mpicoll.progress import is_from_signal_handler, waiting_threads
 from mpicoll.schedule import Schedule
 from mpicoll.shortcut import Shortcut
 from mpicoll.step import Program, failing
@@ -103,6 +103,8 @@ class MpiGroup(Group):
                 return Operation(kind, program, schedule, transfers)
             program = _STARTERS[kind](self._agreement, call, self._label)
         except Exception as fault:
+            if is_from_signal_handler(fault):
+                raise
             if kind in POINT_TO_POINT:
                 program = failing(Refusal(in_context(fault, name_call(str(kind), self.name))))
             else:

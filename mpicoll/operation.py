@@ -62,6 +62,10 @@ class Operation:
         self.callbacks: list[Callable[[], object]] = []
         self.dropped = False  # nobody is left to see its outcome
 
+    def drop(self) -> None:
+        self.dropped = True
+        self.log_unseen_failure()
+
     def log_unseen_failure(self) -> None:
-        if self.error is not None:
+        if self.done and self.error is not None:
             logger.error("mpicoll: a Work that nobody waited for failed: %s", self.error)

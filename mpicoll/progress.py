@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+import signal
 import threading
+import traceback
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -51,6 +53,12 @@ def refuse_reentry() -> int:
             "and make the call once the wait has returned"
         )
     return thread
+
+
+def is_from_signal_handler(error: BaseException) -> bool:
+    """Such an exception only happens to strike inside a check, and says nothing of its argument."""
+    handlers = {getattr(signal.getsignal(n), "__code__", None) for n in signal.valid_signals()}
+    return any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
 def release_callbacks(operation: Operation) -> None:

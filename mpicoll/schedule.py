@@ -33,6 +33,9 @@ _WATCH_SECONDS = 5e-3
 # A blocking call is polled for this long before it is queued and watched like any other.
 _PATIENCE_SECONDS = 2e-3
 _POLLS_BEFORE_YIELDING = 12
+_POLLS_TO_CATCH_UP = 64
+# MPI copies a message of this size when it is sent, and never reads the sender's buffer later.
+_COPIED_AT_ONCE_BYTES = 1024
 _REBUILD = "The group is broken; mpicoll.init() on all ranks builds a fresh one"
 
 
@@ -51,7 +54,7 @@ class Schedule:
         self.lock = Lock()
         self.cause: Cause | None = None  # why the group broke
         self.ended: str | None = None  # why it takes no more calls
-        self.abort_requested = False  # by a signal handler, which cannot take the lock
+        self.abort_requested = False
         self.is_forked = False
         self.is_forgiven = False  # broken, but all ranks have met again since
         self.group = group
@@ -99,8 +102,8 @@ class Schedule:
                 'mpi4py.rc.thread_level = "multiple" before MPI starts'
             )
         if (
-            (self._fast_path.busy or self._unqueued)
-            and not self._collectives
+            not self._collectives
+            and (self._fast_path.busy or self._unqueued)
             and self.ended is None
         ):
             raise RuntimeError(
@@ -119,8 +122,9 @@ class Schedule:
                     self._messages[operation] = None
                 else:
                     self._fast_path.direct = False
+                    operation.number = self._issued + (not resumed)
+                    # No call comes between these two, so no signal leaves it counted but unqueued.
                     self._scheduled += not resumed
-                    operation.number = self._issued
                     self._collectives.append(operation)
                     self._unqueued = False
                 if operation.number == 0 or len(self._collectives) == 1:
@@ -142,7 +146,7 @@ class Schedule:
             raise operation.error
         return operation.result
 
-    def run_collective(self, kind: Kind, program: Program[None]) -> None:
+    def run_collective(self, kind: Kind, program: Program[None], block: int) -> None:
         """Runs a blocking collective, and spares it the queue if it is alone and ends promptly."""
         thread = get_ident()
         if self._main_thread_only or self._unqueued:
@@ -155,7 +159,7 @@ class Schedule:
             with self.lock:
                 self._unqueued = True
                 self._scheduled += 1
-                rest = self._poll_briefly(program)
+                rest = self._poll_briefly(program, block)
                 if rest is None:
                     self._unqueued = False
                     return
@@ -169,7 +173,7 @@ class Schedule:
         finally:
             waiting_threads.discard(thread)
 
-    def _poll_briefly(self, program: Program[None]) -> Program[None] | None:
+    def _poll_briefly(self, program: Program[None], block: int) -> Program[None] | None:
         """What is left of the program for the queue to see to, if anything."""
         polls, limit = 0, 0.0
         try:
@@ -183,7 +187,9 @@ class Schedule:
                         return program
         except (Refusal, MPI.Exception, MemoryError) as error:
             return failing(error)
-        if (now := monotonic()) > self._listen_at:
+        if block > _COPIED_AT_ONCE_BYTES:
+            self._control.poll(self._issued)  # as in _poll
+        elif (now := monotonic()) > self._listen_at:
             self._listen_if_due(now)
         # A spent program ends at once, after the queue's look at who has left.
         return program if self._control.goodbyes or self.abort_requested else None
@@ -217,8 +223,9 @@ class Schedule:
         except (MPI.Exception, MemoryError) as failure:
             self._crash(failure)
             return True
-        # A peer that gave this call up may have changed its buffer while MPI still read it.
-        self._listen_if_due(monotonic())
+        # A peer that gave this call up may have changed its buffer while MPI still read it. It said
+        # goodbye first, perhaps since the last look, so this one cannot wait until it is due.
+        self._control.poll(self._issued)
         if self.abort_requested:
             self._break(self._aborted())
         elif self._control.goodbyes and (cause := self._watch.departure(operation)):
@@ -234,7 +241,7 @@ class Schedule:
         else:
             del self._messages[operation]
         if not self._collectives:
-            self._fast_path.direct = self.ended is None
+            self._fast_path.direct = self.ended is None and not self.abort_requested
             if not self._messages:
                 busy_runners.pop(self, None)
         if operation.callbacks:
@@ -249,13 +256,25 @@ class Schedule:
 
     def listen(self) -> None:
         with self.lock:
-            if self.ended is None:
+            if self.ended is None and self.abort_requested:
+                self._break(self._aborted())
+            elif self in progress.open_runners:
+                # After its end too, since a long goodbye leaves only as MPI is polled.
                 self._listen_if_due(monotonic())
+                if self.ended is not None and self._control.is_flushed:
+                    progress.open_runners.pop(self, None)
+
+    def request_abort(self) -> None:
+        """For a signal handler, which cannot take the lock."""
+        self.abort_requested = True
+        self._fast_path.direct = False
 
     def heed_goodbyes(self) -> None:
         """Breaks the group now if another rank has, though no call is pending."""
         with self.lock:
-            self._control.poll(self._issued)
+            # MPI may take in one message a poll, and a goodbye comes behind its sender's others.
+            for _ in range(_POLLS_TO_CATCH_UP):
+                self._control.poll(self._issued)
             causes = [bye.cause for bye in self._control.goodbyes.values() if bye.cause]
             if causes and self.ended is None:
                 self._break(causes[0])
@@ -282,6 +301,8 @@ class Schedule:
         return self._own_fault("aborted the group")
 
     def _crash(self, error: BaseException) -> None:
+        if self.is_forked:  # what is pending is the parent's
+            return
         if self.ended is None:
             self._break(self._own_fault(f"was cut short in a call by {quote(error)}"))
         self._fail_pending()
@@ -313,6 +334,7 @@ class Schedule:
                 self._finish(operation, operation.result, operation.error)
             else:
                 self._finish(operation, None, self._error_for(operation))
+        busy_runners.pop(self, None)  # a signal may have struck before anything was queued
 
     def _error_for(self, operation: Operation) -> CollectiveError:
         cause = self.cause
@@ -326,7 +348,6 @@ class Schedule:
     def _end(self, reason: str) -> None:
         self.ended = reason
         self._fast_path.direct = False
-        progress.open_runners.pop(self, None)
 
     def cancel_unmatched_receives(self) -> None:
         """At exit, nobody is left to read them."""

@@ -13,6 +13,7 @@ from numpy import empty, may_share_memory, ndarray
 from mpicoll.agreement import Agreement
 from mpicoll.call import Call, Kind, Label
 from mpicoll.calls import fixed
+from mpicoll.progress import is_from_signal_handler
 from mpicoll.schedule import Schedule
 from mpicoll.step import Step
 from mpicoll.transports.interface import BlockingCall
@@ -65,7 +66,7 @@ class Shortcut:
         except MemoryError:
             return self._general(kind, x, out, op, root)
         step.source, step.target, step.label = x if reads else None, result, self.label
-        self._schedule.run_collective(kind, self._agreement.perform(step))
+        self._schedule.run_collective(kind, self._agreement.perform(step), step.block)
         step.source = step.target = None
         self._known[key] = known
         return result
@@ -77,7 +78,9 @@ class Shortcut:
                 return None
         try:
             step = fixed.prepare(call, self._agreement.rank, self._agreement.size, self.label)
-        except Exception:
+        except Exception as fault:
+            if is_from_signal_handler(fault):
+                raise
             return None  # the general path meets the same fault, and tells the other ranks
         source, target = step.source, step.target
         if (

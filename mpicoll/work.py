@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from threading import get_ident
@@ -15,11 +16,12 @@ from mpicoll.operation import Operation
 class Work:
     """A nonblocking call. Its input and `out` are not the caller's to touch until it is done."""
 
-    __slots__ = ("__weakref__", "_operation", "_seen")
+    __slots__ = ("__weakref__", "_if_dropped", "_operation")
 
     def __init__(self, operation: Operation) -> None:
         self._operation = operation
-        self._seen = False
+        # Not `__del__`, which runs for every Work, and swallows a KeyboardInterrupt.
+        self._if_dropped = weakref.finalize(self, operation.drop)
 
     def wait(self, timeout: float | None = None) -> Any:
         """The call's result, or its exception raised; the same each time.
@@ -38,7 +40,7 @@ class Work:
             raise ValueError(f"timeout must be None or at least 0 seconds; got {timeout!r}")
         if not operation.done and not progress.wait(operation, timeout):
             raise TimeoutError(f"{operation.kind} is still pending after {timeout:g} s")
-        self._seen = True
+        self._if_dropped.detach()
         return operation.error
 
     def done(self) -> bool:
@@ -63,11 +65,6 @@ class Work:
         operation = self._operation
         state = "pending" if not operation.done else "failed" if operation.error else "done"
         return f"<Work {operation.kind}: {state}>"
-
-    def __del__(self) -> None:
-        if not self._seen:
-            self._operation.dropped = True
-            self._operation.log_unseen_failure()
 
 
 def wait_all(works: Iterable[Work]) -> list[Any]:

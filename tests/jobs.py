@@ -235,7 +235,12 @@ def run_suite(*pytest_args, ranks, timeout=600, env=None):
         "no:cacheprovider",
     ]
     env = {"MPICOLL_TIMEOUT": "120", "OPENBLAS_NUM_THREADS": "1", **(env or {})}
-    job = run_job([*python_args, *pytest_args], ranks=ranks, timeout=timeout, env=env)
+    job = run_job(
+        [*python_args, "-W", "error::DeprecationWarning", *pytest_args],
+        ranks=ranks,
+        timeout=timeout,
+        env=env,
+    )
     assert job.returncode == 0, job
     assert job.stdout.count(" passed") == (ranks if isinstance(ranks, int) else sum(ranks)), job
     return job

@@ -1,7 +1,9 @@
 """Point-to-point calls.
 
 A message is a header on the user's tag, so that MPI's matching keeps the order. A small payload
-rides in it. A large one follows on a tag of its own, which the header names.
+rides in it. A large one follows on a tag of its own, which the header names, and then an
+empty message. That vouches for the payload: a sender that gave up may have reused its buffer while
+MPI could still read it.
 """
 
 from __future__ import annotations
@@ -81,6 +83,7 @@ class Messenger:
             if len(note) > room:
                 yield from self._link.trade([(dst, note[room:])], (), tag)
             yield from self._transport.exchange([(dst, payload)], (), tag=tag)
+            yield from self._link.trade([(dst, b"")], (), tag)
         transfer.finished = True
 
     def _receive(self, call: Call, expected: Spec | None, transfer: Transfer) -> Program[Any]:
@@ -106,6 +109,7 @@ class Messenger:
         payload: Buffer = as_bytes(output.buffer)
         if tag:
             yield from self._transport.exchange((), [(src, payload)], tag=tag)
+            yield from self._link.trade((), [(src, payload[:0])], tag)
         else:
             payload[:] = body[note_bytes : note_bytes + payload.size]
         transfer.finished = True

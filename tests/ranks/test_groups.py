@@ -142,6 +142,20 @@ def test_abort_fails_pending_work_everywhere(world):
         group.allreduce(np.ones(1))
 
 
+@pytest.mark.mpi(min_size=2)
+def test_a_buffer_reused_after_an_abort_is_never_taken_for_the_message(world):
+    group, x = mpicoll.from_mpi(COMM), np.ones(100_000)
+    if world.rank == 0:
+        group.isend(x, 1).add_done_callback(mpicoll.Work.exception)
+        group.abort()
+        x[:] = 7
+    world.barrier()
+    if world.rank == 1:
+        with pytest.raises(PeerError, match="aborted"):
+            group.recv(0)
+    group.close()
+
+
 def test_a_closed_world_is_built_afresh():
     with mpicoll.init() as closed:
         closed.barrier()

@@ -58,6 +58,12 @@ def test_allreduce_gives_all_ranks_the_same_bits(world, dtype, op):
         np.testing.assert_allclose(result[:-2].astype(complex), wanted[:-2], rtol=tolerance)
 
 
+@pytest.mark.parametrize("length", [1, 2, 9])
+def test_nans_of_either_sign_give_all_ranks_the_same_bits(world, length):
+    result = world.allreduce(np.full(length, np.nan if world.rank % 2 else -np.nan))
+    assert set(world.allgather_object(result.tobytes())) == {result.tobytes()}
+
+
 @pytest.mark.parametrize("length", LENGTHS)
 def test_halves_accumulate_in_float32(world, length):
     # In 16 bits, the first sum overflows and the second loses every 1.

@@ -33,12 +33,12 @@ with np.errstate(all="ignore"):
 _HAS_CONTEXT = int(np.__version__.split(".")[0]) >= 2
 
 
-def quietly(function: Callable[..., Any], *arguments: Any) -> Any:
+def quietly(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
     """Overflow and NaN are results here, whatever np.seterr and the warning filters say."""
     if _HAS_CONTEXT:
-        return _QUIET.copy().run(function, *arguments)
+        return _QUIET.copy().run(function, *arguments, **options)
     with np.errstate(all="ignore"):
-        return function(*arguments)
+        return function(*arguments, **options)
 
 
 class Fold:
@@ -67,7 +67,7 @@ class Fold:
         return values
 
     def combine(self, left: Buffer, right: Buffer, out: Buffer) -> None:
-        quietly(self.ufunc, left, right, out)
+        quietly(self.ufunc, left, right, out=out)
 
     def average(self, totals: Buffer, count: int) -> None:
         if self.is_mean:

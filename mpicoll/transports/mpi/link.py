@@ -38,27 +38,27 @@ def keep_for_ever(*objects: object) -> None:
 
 
 # A late peer may still complete these, so they hold their buffers.
-_abandoned: list[MPI.Request] = []
+_abandoned: dict[int, MPI.Request] = {}
 keep_for_ever(_abandoned)
 
 
 def abandon(receives: Iterable[MPI.Request], others: Iterable[MPI.Request] = ()) -> None:
     """Cancels what can be cancelled, and keeps every buffer alive until MPI has done with it."""
     pending = [request for request in receives if request]
-    _abandoned.extend(pending)
-    _abandoned.extend(request for request in others if request)
-    if not MPI.Is_finalized():
-        for request in pending:
+    try:
+        for request in () if MPI.Is_finalized() else pending:
             with suppress(MPI.Exception):
                 request.Cancel()
+    finally:
+        _abandoned.update({id(request): request for request in (*pending, *others) if request})
 
 
 def release_abandoned() -> None:
     """Lets go of the buffers that MPI has done with."""
-    for request in list(_abandoned):
-        with suppress(MPI.Exception, ValueError):
+    for key, request in _abandoned.copy().items():
+        with suppress(MPI.Exception):
             if request.Test():
-                _abandoned[:] = [other for other in _abandoned if other is not request]
+                _abandoned.pop(key, None)
 
 
 def collective(start: Callable[..., MPI.Request], *arguments: Any) -> Program[None]:

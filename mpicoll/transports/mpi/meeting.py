@@ -79,11 +79,12 @@ class MpiMeeting(Meeting):
                 if length == HEADER_BYTES:
                     continue
                 if fold is not None:
-                    # Both ranks of the pair put the operands in one order, for the same bits.
+                    # Both ranks of the pair fold into the lower one's values, for the same bits.
                     if gets == _FROM_LOWER:
-                        quietly(fold.ufunc, ride.arrived, ride.totals, ride.totals)
+                        quietly(fold.ufunc, ride.arrived, ride.totals, out=ride.arrived)
+                        ride.totals[...] = ride.arrived
                     else:
-                        quietly(fold.ufunc, ride.totals, ride.arrived, ride.totals)
+                        quietly(fold.ufunc, ride.totals, ride.arrived, out=ride.totals)
                     continue
             if gets == _FINAL:
                 merged = inbox[: DATA.unpack_from(inbox, CALL_BYTES)[-1]]

@@ -1,8 +1,9 @@
 /* The loops, written for the compiler to vectorise. kernels.c includes this file once for each
- * instruction set, with NAME(x) and TARGET defined. */
+ * instruction set, with NAME(x), UNFUSED(x) and TARGET defined. */
 
 #define COMBINE(name, type, expression)                                                          \
-    TARGET static void NAME(name)(void *out, const void *left, const void *right, size_t bytes)  \
+    TARGET MAYBE_UNUSED static void NAME(name)(void *out, const void *left, const void *right,   \
+                                               size_t bytes)                                     \
     {                                                                                            \
         INDEPENDENT for (size_t i = 0; i < bytes / sizeof(type); i++) {                          \
             type a = ((const type *)left)[i], b = ((const type *)right)[i];                      \
@@ -20,7 +21,8 @@
     COMBINE(max_u##bits, uint##bits##_t, a > b ? a : b)
 
 #define COMBINE_COMPLEX(name, type, real, imaginary)                                             \
-    TARGET static void NAME(name)(void *out, const void *left, const void *right, size_t bytes)  \
+    TARGET MAYBE_UNUSED static void NAME(name)(void *out, const void *left, const void *right,   \
+                                               size_t bytes)                                     \
     {                                                                                            \
         INDEPENDENT for (size_t i = 0; i < bytes / sizeof(type); i += 2) {                       \
             type ar = ((const type *)left)[i], ai = ((const type *)left)[i + 1];                 \
@@ -37,8 +39,8 @@
 #define FLOATING(type)                                                                           \
     COMBINE(sum_##type, type, a + b)                                                             \
     COMBINE(prod_##type, type, a * b)                                                            \
-    COMBINE(min_##type, type, (a < b) | (a != a) ? a : b)                                        \
-    COMBINE(max_##type, type, (a > b) | (a != a) ? a : b)                                        \
+    COMBINE(min_##type, type, ((a < b) | (a != a)) ? a : b)                                      \
+    COMBINE(max_##type, type, ((a > b) | (a != a)) ? a : b)                                      \
     COMBINE_COMPLEX(prod_complex_##type, type, ar * br - ai * bi, ar * bi + ai * br)             \
     COMBINE_COMPLEX(min_complex_##type, type, KEEPS_LEFT(<) ? ar : br, KEEPS_LEFT(<) ? ai : bi)  \
     COMBINE_COMPLEX(max_complex_##type, type, KEEPS_LEFT(>) ? ar : br, KEEPS_LEFT(>) ? ai : bi)  \
@@ -74,7 +76,7 @@ CONVERT(narrow_bfloat16, uint16_t, float, to_bfloat16)
     {NAME(sum_##bits), NAME(prod_##bits), NAME(min_##sign##bits), NAME(max_##sign##bits), NULL,  \
      NAME(and_bits), NAME(or_bits), NAME(xor_bits)}
 #define FLOATING_ROW(type, variant)                                                              \
-    {NAME(sum_##type), NAME(prod_##variant), NAME(min_##variant), NAME(max_##variant),           \
+    {NAME(sum_##type), UNFUSED(prod_##variant), NAME(min_##variant), NAME(max_##variant),         \
      NAME(sum_##type), NULL, NULL, NULL}
 
 static const struct kernel_set NAME(kernels) = {
@@ -96,4 +98,5 @@ static const struct kernel_set NAME(kernels) = {
 };
 
 #undef NAME
+#undef UNFUSED
 #undef TARGET

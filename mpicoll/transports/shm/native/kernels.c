@@ -14,6 +14,8 @@
 #define INDEPENDENT _Pragma("GCC ivdep")
 #endif
 
+#define MAYBE_UNUSED __attribute__((unused))
+
 struct kernel_set {
     combine_fn *combine[ELEMENT_COUNT][OP_COUNT];
     convert_fn *widen_float16, *narrow_float16, *widen_bfloat16, *narrow_bfloat16;
@@ -33,6 +35,7 @@ static void narrow_float16(void *out, const void *in, size_t bytes)
 }
 
 #define NAME(name) name##_portable
+#define UNFUSED NAME
 #define TARGET
 #define WIDEN_FLOAT16 widen_float16
 #define NARROW_FLOAT16 narrow_float16
@@ -66,10 +69,13 @@ __attribute__((target("avx2,f16c"))) static void narrow_f16c(void *out, const vo
 #define NARROW_FLOAT16 narrow_f16c
 
 #define NAME(name) name##_avx2
+#define UNFUSED NAME
 #define TARGET __attribute__((target("avx2")))
 #include "kernel_loops.h"
 
+/* With AVX-512, GCC fuses a complex product whatever -ffp-contract says, which rounds otherwise. */
 #define NAME(name) name##_avx512
+#define UNFUSED(name) name##_avx2
 #define TARGET __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl")))
 #include "kernel_loops.h"
 #endif
