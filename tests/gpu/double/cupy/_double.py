@@ -1,0 +1,3 @@
+"""The double's controls, which real CuPy lacks."""
+
+from simulated_gpu.control import *  # noqa: F403

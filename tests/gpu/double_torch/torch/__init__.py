@@ -1,0 +1,11 @@
+"""Just enough of torch to stand for a CUDA tensor. It shares devices with the CuPy double."""
+
+from . import cuda
+from ._tensor import Tensor, empty, from_numpy
+from ._types import DTYPES as _DTYPES
+from ._types import Size, device, dtype, layout, strided
+
+__version__ = "2.11.0+double"
+__all__ = ["Size", "Tensor", "cuda", "device", "dtype", "empty", "from_numpy", "layout", "strided"]
+
+globals().update(_DTYPES)
