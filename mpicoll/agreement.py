@@ -2,45 +2,70 @@
 
 from __future__ import annotations
 
+from mpicoll.arrays import Arrays
 from mpicoll.call import BARRIER, Kind, Label
 from mpicoll.diagnosis import diagnose, report_on
-from mpicoll.errors import (
-    Refusal,
-    in_context,
-    name_call,
-)
-from mpicoll.step import AGREED, DIFFERENT, FAULTY, UNSIZED, Program, Step, read_note
+from mpicoll.errors import Refusal, in_context, name_call
+from mpicoll.gpu import order
+from mpicoll.routing import Router
+from mpicoll.step import DEVICE, DIFFERENT, DONE, FAULTY, UNSIZED, Program, Step, Verdict, read_note
 from mpicoll.transports.interface import Meeting, Transport
-from mpicoll.transports.mpi.link import Link, allgather_objects
+from mpicoll.transports.mpi.link import allgather_objects
 
 
 class Agreement:
-    def __init__(self, group: str, meeting: Meeting, transport: Transport, link: Link) -> None:
+    def __init__(self, group: str, meeting: Meeting, router: Router) -> None:
         self.group = group
-        self.rank, self.size = link.rank, link.size
-        self.transport = transport
-        self._meeting = meeting
-        self._link = link
+        self.rank, self.size = router.host.rank, router.host.size
+        self.meeting = meeting
+        self.router = router
 
-    def perform(self, step: Step) -> Program[None]:
-        """Raises Refusal, on every rank and with nothing written, unless all agree."""
-        while (verdict := (yield from self._meeting.meet(step))) is DIFFERENT:
-            reports = yield from allgather_objects(self._link.comm, report_on(step, self.rank))
-            context = name_call(str(step.kind), self.group)
-            if step.fault is not None:
-                raise Refusal(in_context(step.fault, context))
-            if error := diagnose(context, reports):
-                raise Refusal(error)
-            # No mismatch: the root's dtype or shape was too long to ride with its signature.
-            if step.flags & UNSIZED:
-                step.learn(*read_note(reports[step.root].note))
-            step.posted = False
-        if verdict is AGREED:
-            yield from self.transport.move(step)
+    def perform(self, step: Step, verdict: Verdict | None = None) -> Program[Transport]:
+        """Raises Refusal, on every rank and with nothing written, unless all agree.
 
-    def confirm(self, kind: Kind, label: Label, fault: Exception | None) -> Program[None]:
-        """A step with no data, which fails on all ranks if any has a fault to report."""
+        Returns the transport for the call's arrays. With a `verdict`, the ranks have met already.
+        """
+        while True:
+            if verdict is None:
+                if step.flags & DEVICE:
+                    yield from self.take_turn(step.arrays)
+                verdict = yield from self.meeting.meet(step)
+            if verdict is DONE:
+                return self.router.host
+            if verdict is DIFFERENT:
+                yield from self._explain(step)
+            elif step.met & (DEVICE | UNSIZED) != DEVICE | UNSIZED:
+                break
+            # Ranks that passed no array have now made one, and have yet to say where it is.
+            verdict, step.posted = None, False
+
+        transport: Transport = self.router.host
+        if step.met & DEVICE:
+            transport = yield from self.router.for_collective(step.arrays, step.met)
+        if step.block:
+            yield from transport.move(step)
+        return transport
+
+    @staticmethod
+    def take_turn(arrays: Arrays | None) -> Program[None]:
+        assert arrays is not None and arrays.work is not None
+        while not order.is_first(arrays.work.turn):
+            yield False
+
+    def _explain(self, step: Step) -> Program[None]:
+        comm = self.router.host.link.comm
+        reports = yield from allgather_objects(comm, report_on(step, self.rank))
+        context = name_call(str(step.kind), self.group)
+        if step.fault is not None:
+            raise Refusal(in_context(step.fault, context))
+        if error := diagnose(context, reports):
+            raise Refusal(error)
+        # No mismatch: the root's dtype or shape was too long to ride with its signature.
+        if step.flags & UNSIZED:
+            step.learn(*read_note(reports[step.root].note))
+
+    def refuse(self, kind: Kind, label: Label, fault: Exception) -> Program[Transport]:
+        """A step that tells all ranks of this one's bad argument, and so never returns."""
         step = Step(kind, BARRIER, 0, label)
-        if fault is not None:
-            step.fault, step.flags = fault, FAULTY
+        step.fault, step.flags = fault, FAULTY
         return self.perform(step)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cache
 from typing import Any, TypeVar
 
 from mpi4py import MPI
@@ -12,15 +11,15 @@ from mpicoll import progress
 from mpicoll.errors import (
     CollectiveError,
     CollectiveTimeout,
-    LaunchError,
     MismatchError,
-    logger,
+    Unavailable,
     name_call,
     name_ranks,
+    warn_once,
 )
 from mpicoll.step import Program
 from mpicoll.transports.interface import Meeting
-from mpicoll.transports.mpi.link import LEAST_TAG_BOUND, Link, allgather_objects
+from mpicoll.transports.mpi.link import Link, allgather_objects
 from mpicoll.transports.mpi.meeting import MpiMeeting
 from mpicoll.transports.shm import segment
 
@@ -40,6 +39,7 @@ class Footing:
     local_rank: int
     local_size: int
     world_ranks: tuple[int, ...]
+    gpu_policy: str  # "nccl" or "mpi" if any rank asked for it, else "auto"
 
 
 def build(comm: MPI.Intracomm, name: str, transport: str, timeout: float | None) -> Footing:
@@ -78,8 +78,6 @@ def _copy(comm: MPI.Intracomm) -> Program[MPI.Intracomm]:
 
 
 def _build(parent: MPI.Intracomm, context: str, transport: str) -> Program[Footing]:
-    if int(MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) or 0) < LEAST_TAG_BOUND:
-        raise LaunchError(f"this MPI has tags below {LEAST_TAG_BOUND} only. Load another MPI.")
     comm = yield from _copy(parent)
     asked = yield from allgather_objects(comm, transport)
     # All ranks are here now, so the one call without a nonblocking form cannot wait long.
@@ -98,32 +96,29 @@ def _build(parent: MPI.Intracomm, context: str, transport: str) -> Program[Footi
     members.Free()
     everyone.Free()
     control, public = (yield from _copy(comm)), (yield from _copy(comm))
-    return Footing(link, control, public, meeting, local_rank, local_size, world_ranks)
+    gpu_policy = next((name for name in ("nccl", "mpi") if name in asked), "auto")
+    return Footing(link, control, public, meeting, local_rank, local_size, world_ranks, gpu_policy)
 
 
 def _meeting(link: Link, asked: list[Any], local_size: int, context: str) -> Program[Meeting]:
     """`asked` is each rank's transport option; "auto" goes along with the others."""
-    insisting = [rank for rank, transport in enumerate(asked) if transport == "shm"]
-    if "mpi" in asked and insisting:
+    against_mpi = [rank for rank, transport in enumerate(asked) if transport in ("shm", "nccl")]
+    if "mpi" in asked and against_mpi:
         raise MismatchError(
-            f'{context}: {name_ranks(insisting)} asked for transport "shm", others for "mpi". '
+            f'{context}: some ranks asked for transport "mpi", but not {name_ranks(against_mpi)}. '
             "Pass the same transport, and set MPICOLL_TRANSPORT alike, on every rank.",
-            insisting,
+            against_mpi,
         )
+    insisting = "shm" in asked
     if "mpi" in asked or (local_size < link.size and not insisting):
         return MpiMeeting(link)
     try:
         if local_size < link.size:
-            raise segment.Unavailable('the group spans nodes. Use transport="auto"')
+            raise Unavailable('the group spans nodes. Use transport="auto"')
         return (yield from segment.open_meeting(link))
-    except segment.Unavailable as reason:
+    except Unavailable as reason:
         if insisting:
             raise CollectiveError(f'{context}: transport "shm" is unavailable: {reason}.') from None
         if link.rank == 0 and link.size > 1:
-            _warn_once(f"mpicoll: using MPI, which is slower than shared memory: {reason}.")
+            warn_once(f"mpicoll: using MPI, which is slower than shared memory: {reason}.")
         return MpiMeeting(link)
-
-
-@cache
-def _warn_once(message: str) -> None:
-    logger.warning("%s", message)

@@ -34,6 +34,7 @@ class Kind(enum.IntEnum):
     GATHER_OBJECT = enum.auto()
     ALLGATHER_OBJECT = enum.auto()
     SCATTER_OBJECT = enum.auto()
+    CONNECT = enum.auto()
     # Point to point.
     SEND = enum.auto()
     RECV = enum.auto()

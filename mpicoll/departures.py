@@ -111,6 +111,7 @@ def _retire_finished() -> None:
                 _process.members.remove(member)
                 if schedule.cause is not None and not schedule.is_forgiven:
                     _process.broken_timeout = schedule.timeout or math.inf
+                schedule.abort_transports()
                 control.comm.Free()
                 member.public_comm.free()
                 # Else it is leaked, so that no later communicator meets its stale messages.
@@ -155,6 +156,7 @@ def _leave_all() -> None:
     finally:
         for member in _process.members:
             member.control.abandon()
+            member.schedule.abort_transports()
 
 
 def _await_goodbyes() -> None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import importlib
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from hashlib import blake2b
@@ -19,6 +21,9 @@ REDUCIBLE = (
 
 OP_CODES = {**{op: code for code, op in enumerate(OPS)}, "avg": OPS.index("mean")}
 _BITWISE = frozenset({"and", "or", "xor"})
+
+# NumPy has no bfloat16. This stands for torch's, and for ml_dtypes' if that is absent.
+BFLOAT16_BITS = np.dtype([("bfloat16", np.uint16)])
 
 
 def digest(text: str) -> int:
@@ -59,7 +64,9 @@ def element_of(dtype: np.dtype[Any]) -> Element:
             "the _object calls, such as broadcast_object or allgather_object"
         )
     native = dtype if dtype.isbuiltin else dtype.newbyteorder("=")
-    if native.names is None or native.fields is None:
+    if native == BFLOAT16_BITS:
+        name = "bfloat16"
+    elif native.names is None or native.fields is None:
         name = str(native)
     else:
         # Leaves out what does not change the bytes: np.record, the aligned flag.
@@ -72,6 +79,16 @@ def element_of(dtype: np.dtype[Any]) -> Element:
         name = f"record[{listed}; {native.itemsize} bytes]"
     code = REDUCIBLE.index(name) if name in REDUCIBLE else -1
     return Element(name, native, digest(name), code, _ops_for(name))
+
+
+@lru_cache(maxsize=256)
+def numpy_dtype(element: Element) -> np.dtype[Any]:
+    """The dtype of a new array of these elements."""
+    if element.dtype == BFLOAT16_BITS:
+        with suppress(ImportError):
+            dtype: np.dtype[Any] = np.dtype(importlib.import_module("ml_dtypes").bfloat16)
+            return dtype
+    return element.dtype
 
 
 def _ops_for(name: str) -> frozenset[str]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterable
+from functools import cache
 from itertools import groupby
 
 logger = logging.getLogger("mpicoll")
@@ -46,6 +47,30 @@ class Refusal(Exception):
     def __init__(self, error: Exception) -> None:
         super().__init__(error)
         self.error = error
+
+
+class TransportFailure(Exception):
+    """NCCL or CUDA failed in mid-transfer. It breaks the group."""
+
+
+class Unavailable(Exception):
+    """A transport cannot start. Raised on every rank alike, with the reason and its remedy."""
+
+    def __init__(self, reason: str, ranks: Iterable[int] = ()) -> None:
+        super().__init__(reason)
+        self.ranks = tuple(ranks)
+
+
+def raise_first_problem(problems: Iterable[str | None], ranks: Iterable[int]) -> None:
+    found = [(rank, problem) for rank, problem in zip(ranks, problems, strict=False) if problem]
+    if found:
+        alike = [rank for rank, problem in found if problem == found[0][1]]
+        raise Unavailable(f"on {name_ranks(alike)}, {found[0][1]}", alike)
+
+
+@cache
+def warn_once(message: str) -> None:
+    logger.warning("%s", message)
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

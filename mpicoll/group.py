@@ -46,10 +46,18 @@ class Group(ABC):
     local_size: int
     world_ranks: tuple[int, ...]
     """Each member's rank in the whole job."""
-    device: int | None
-    """The index of this rank's GPU, or None."""
     transport: str
     """What carries host arrays: "shm" or "mpi"."""
+
+    @property
+    @abstractmethod
+    def device(self) -> int | None:
+        """The index of this rank's GPU, or None if it has none. Asking starts CUDA."""
+
+    @property
+    @abstractmethod
+    def gpu_transport(self) -> str | None:
+        """What carries collectives on GPU arrays: "nccl" or "mpi"; None until it has connected."""
 
     @property
     @abstractmethod
@@ -113,6 +121,10 @@ class Group(ABC):
 
     def __repr__(self) -> str:
         return f"<Group {self.name!r}: rank {self.rank} of {self.size}, {self.transport}>"
+
+    def connect(self) -> None:
+        """Starts NCCL now, on all ranks, and not in the first collective on GPU arrays."""
+        self._run(Call(Kind.CONNECT))
 
     # Reductions
 

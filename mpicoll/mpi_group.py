@@ -9,6 +9,7 @@ from mpi4py import MPI
 
 from mpicoll import departures, progress, settings
 from mpicoll.agreement import Agreement
+from mpicoll.arrays import Arrays
 from mpicoll.bootstrap import Footing
 from mpicoll.call import ALLTOALL, POINT_TO_POINT, Call, Kind, Label
 from mpicoll.calls import fixed, objects, ragged
@@ -16,16 +17,19 @@ from mpicoll.calls.messages import Messenger
 from mpicoll.control import Control
 from mpicoll.dtypes import OP_CODES
 from mpicoll.errors import GroupClosedError, Refusal, in_context, name_call
+from mpicoll.gpu.device import DeviceChoice, NoGpu
+from mpicoll.gpu_shortcut import GpuShortcut
 from mpicoll.group import Group
 from mpicoll.operation import Operation
 from mpicoll.progress import is_from_signal_handler, waiting_threads
+from mpicoll.routing import Router
 from mpicoll.schedule import Schedule
 from mpicoll.shortcut import Shortcut
 from mpicoll.step import Program, failing
 from mpicoll.transports.mpi.transport import MpiTransport
 from mpicoll.work import Work
 
-_STARTERS: dict[Kind, Callable[[Agreement, Call, Label], Program[Any]]] = {
+_STARTERS: dict[Kind, Callable[[Agreement, Call, Label, Arrays], Program[Any]]] = {
     **{kind: fixed.start for kind in Kind if kind <= ALLTOALL},
     Kind.GATHERV: ragged.start_gather,
     Kind.ALLGATHERV: ragged.start_gather,
@@ -35,36 +39,53 @@ _STARTERS: dict[Kind, Callable[[Agreement, Call, Label], Program[Any]]] = {
     Kind.GATHER_OBJECT: objects.start_gather,
     Kind.ALLGATHER_OBJECT: objects.start_gather,
     Kind.SCATTER_OBJECT: objects.start_scatter,
+    Kind.CONNECT: fixed.start_connect,
 }
 
 
 class MpiGroup(Group):
-    def __init__(self, footing: Footing, name: str, timeout: float | None) -> None:
+    def __init__(
+        self, footing: Footing, name: str, timeout: float | None, choice: DeviceChoice
+    ) -> None:
         link, meeting = footing.link, footing.meeting
         self.name = name
         self.rank, self.size = link.rank, link.size
         self.local_rank, self.local_size = footing.local_rank, footing.local_size
         self.world_ranks = footing.world_ranks
-        self.device = None
         self.transport = meeting.name
         self._public_comm = footing.public_comm
 
-        control, transport = Control(footing.control_comm), MpiTransport(link)
-        self._agreement = Agreement(name, meeting, transport, link)
-        self._messenger = Messenger(name, link, transport, control.ledger)
-        self._schedule = Schedule(name, control, meeting, timeout)
+        self._choice = choice
+        control = Control(footing.control_comm)
+        router = Router(name, MpiTransport(link), choice, footing.gpu_policy, self.world_ranks)
+        agreement = self._agreement = Agreement(name, meeting, router)
+        schedule = self._schedule = Schedule(name, control, meeting, timeout, router.abort)
+        self._messenger = Messenger(name, router, control.ledger)
+
+        # A blocking call tries the fast path for host arrays, then that for GPU arrays.
+        self._gpu_shortcut = GpuShortcut(agreement, router, schedule, super()._call)
+        self._shortcut = Shortcut(agreement, schedule, self._gpu_shortcut.call)
         self._fast_path = meeting.fast_path
-        self._shortcut = Shortcut(self._agreement, self._schedule, super()._call)
         self.label = ""
-        if self._fast_path is None:
-            self._call = self._shortcut.call  # type: ignore[method-assign]
-        else:
+        if self._fast_path is not None:
             self._fast_path.bind(
-                OP_CODES, waiting_threads, super()._call, self._resume, self._schedule.interrupt
+                OP_CODES, waiting_threads, self._gpu_shortcut.call, self._resume, schedule.interrupt
             )
-            self._call = self._fast_path.call  # type: ignore[method-assign]
+        self._call = (self._fast_path or self._shortcut).call  # type: ignore[method-assign]
         self._member = departures.Member(self._schedule, control, link.comm, footing.public_comm)
         departures.join(self._member)
+
+    @property
+    def device(self) -> int | None:
+        try:
+            return self._choice.index()
+        except NoGpu:
+            return None
+
+    @property
+    def gpu_transport(self) -> str | None:
+        router = self._agreement.router
+        return "nccl" if router.connection else "mpi" if router.has_tried else None
 
     @property
     def mpi_comm(self) -> MPI.Intracomm:
@@ -88,7 +109,7 @@ class MpiGroup(Group):
     def label(self, text: str) -> None:
         if not isinstance(text, str):
             raise TypeError(f"label must be a string, such as str(step); got {text!r}")
-        self._label = self._shortcut.label = Label.of(text)
+        self._label = self._shortcut.label = self._gpu_shortcut.label = Label.of(text)
         if self._fast_path is not None:
             self._fast_path.label_key = self._label.key
 
@@ -97,19 +118,29 @@ class MpiGroup(Group):
         kind, schedule = call.kind, self._schedule
         schedule.check_open(kind)
         schedule.check_free()
+        arrays = Arrays(self._choice)
         try:
             if kind in POINT_TO_POINT:
-                program, transfers = self._messenger.start(call)
-                return Operation(kind, program, schedule, transfers)
-            program = _STARTERS[kind](self._agreement, call, self._label)
+                outgoing = Arrays(self._choice)
+                program, transfers = self._messenger.start(call, arrays, outgoing)
+                return self._with_arrays(
+                    Operation(kind, program, schedule, transfers), arrays, outgoing
+                )
+            program = _STARTERS[kind](self._agreement, call, self._label, arrays)
+            return self._with_arrays(Operation(kind, program, schedule), arrays)
         except Exception as fault:
             if is_from_signal_handler(fault):
                 raise
             if kind in POINT_TO_POINT:
                 program = failing(Refusal(in_context(fault, name_call(str(kind), self.name))))
             else:
-                program = self._agreement.confirm(kind, self._label, fault)
-        return Operation(kind, program, schedule)
+                program = self._agreement.refuse(kind, self._label, fault)
+            return Operation(kind, program, schedule)
+
+    @staticmethod
+    def _with_arrays(operation: Operation, *all_arrays: Arrays) -> Operation:
+        operation.works = [arrays.work for arrays in all_arrays if arrays.work is not None]
+        return operation
 
     def _submit(self, call: Call) -> Work:
         operation = self._operation(call)
@@ -122,10 +153,13 @@ class MpiGroup(Group):
 
     def _resume(self, kind: Kind, x: Any, out: Any, op: Any, root: Any) -> Any:
         """Takes over a step that the fast path has posted."""
-        step = fixed.prepare(Call(kind, x, out, op, root), self.rank, self.size, self._label)
+        arrays = Arrays(self._choice)
+        step = fixed.prepare(
+            Call(kind, x, out, op, root), self.rank, self.size, self._label, arrays
+        )
         step.posted = True
         operation = Operation(kind, fixed.run(self._agreement, step), self._schedule)
-        return self._schedule.complete(operation, resumed=True)
+        return self._schedule.complete(self._with_arrays(operation, arrays), resumed=True)
 
     def is_usable(self) -> bool:
         """False once it is closed, or broken here or, as far as is known, on any other rank."""

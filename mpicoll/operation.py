@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 from mpicoll.call import Kind
 from mpicoll.errors import logger
+from mpicoll.gpu.work import DeviceWork
 from mpicoll.step import Program
 
 
@@ -42,7 +43,7 @@ class Transfer:
 class Operation:
     __slots__ = (
         *("kind", "program", "runner", "transfers", "number", "started", "timeout", "warned"),
-        *("done", "result", "error", "callbacks", "dropped"),
+        *("done", "result", "error", "callbacks", "dropped", "works", "launched"),
     )
 
     def __init__(
@@ -52,6 +53,8 @@ class Operation:
         self.program = program
         self.runner = runner
         self.transfers = transfers
+        self.works: Sequence[DeviceWork] = ()
+        self.launched = False  # its result is known, and only the device has yet to finish
         self.number = 0  # of a collective, counted from 1 in its group; 0 for point to point
         self.started = 0.0
         self.timeout: float | None = None

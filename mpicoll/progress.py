@@ -129,9 +129,12 @@ def inside(runner: Runner, action: Callable[..., T], *arguments: Any) -> T:
             run_callbacks()
 
 
-def wait(operation: Operation, timeout: float | None) -> bool:
+def wait(operation: Operation, timeout: float | None, *, until_launched: bool = False) -> bool:
+    def finished() -> bool:
+        return operation.done or (until_launched and operation.launched)
+
     operation.runner.check_process(operation.kind)
-    return inside(operation.runner, poll_until, lambda: operation.done, timeout)
+    return inside(operation.runner, poll_until, finished, timeout)
 
 
 class _Background:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from threading import Lock, get_ident
 from time import monotonic
@@ -20,9 +21,12 @@ from mpicoll.errors import (
     GroupClosedError,
     PeerError,
     Refusal,
+    TransportFailure,
     name_call,
     quote,
 )
+from mpicoll.gpu import order
+from mpicoll.gpu.work import landed
 from mpicoll.operation import Operation
 from mpicoll.progress import busy_runners, waiting_threads
 from mpicoll.step import Program, failing
@@ -39,6 +43,13 @@ _COPIED_AT_ONCE_BYTES = 1024
 _REBUILD = "The group is broken; mpicoll.init() on all ranks builds a fresh one"
 
 
+def _landing(operation: Operation) -> Program[Any]:
+    yield from landed(operation.works)
+    if isinstance(operation.error, Exception):
+        raise Refusal(operation.error)
+    return operation.result
+
+
 class _NoFastPath:
     direct = busy = False
     direct_calls = 0
@@ -48,7 +59,12 @@ class Schedule:
     """`lock` guards everything here. It is held for one poll at a time, never across a wait."""
 
     def __init__(
-        self, group: str, control: Control, meeting: Meeting, timeout: float | None
+        self,
+        group: str,
+        control: Control,
+        meeting: Meeting,
+        timeout: float | None,
+        abort_transports: Callable[[], None],
     ) -> None:
         self.timeout = timeout
         self.lock = Lock()
@@ -59,11 +75,13 @@ class Schedule:
         self.is_forgiven = False  # broken, but all ranks have met again since
         self.group = group
         self._main_thread_only = MPI.Query_thread() < MPI.THREAD_SERIALIZED
+        self.abort_transports = abort_transports
         self._control = control
         self._meeting = meeting
         self._fast_path = meeting.fast_path or _NoFastPath()
         self._watch = Watch(group, control, meeting, settings.warn_after())
         self._collectives: deque[Operation] = deque()
+        self._launched = 0  # how many of those, from the first, only wait for the device
         self._messages: dict[Operation, None] = {}
         self._scheduled = 0
         self._unqueued = False  # a collective is counted, but in no queue
@@ -118,6 +136,8 @@ class Schedule:
             try:
                 operation.started, operation.timeout = monotonic(), self.timeout
                 busy_runners[self] = None
+                if operation.works:
+                    self._enlist_device_work(operation)
                 if operation.kind in POINT_TO_POINT:
                     self._messages[operation] = None
                 else:
@@ -127,11 +147,19 @@ class Schedule:
                     self._scheduled += not resumed
                     self._collectives.append(operation)
                     self._unqueued = False
-                if operation.number == 0 or len(self._collectives) == 1:
+                if operation.number == 0 or len(self._collectives) == self._launched + 1:
                     self._poll(operation)
             except BaseException as error:
                 self._crash(error)
                 raise
+
+    def _enlist_device_work(self, operation: Operation) -> None:
+        for work in operation.works:
+            work.call = name_call(str(operation.kind), self.group)
+            work.deadline = operation.timeout and operation.started + operation.timeout
+            work.mark_ready()
+            if operation.kind not in POINT_TO_POINT:
+                order.join(work)
 
     def complete(self, operation: Operation, resumed: bool = False) -> Any:
         """Runs a blocking call through the queue."""
@@ -146,7 +174,7 @@ class Schedule:
             raise operation.error
         return operation.result
 
-    def run_collective(self, kind: Kind, program: Program[None], block: int) -> None:
+    def run_collective(self, kind: Kind, program: Program[Any], block: int) -> None:
         """Runs a blocking collective, and spares it the queue if it is alone and ends promptly."""
         thread = get_ident()
         if self._main_thread_only or self._unqueued:
@@ -173,7 +201,7 @@ class Schedule:
         finally:
             waiting_threads.discard(thread)
 
-    def _poll_briefly(self, program: Program[None], block: int) -> Program[None] | None:
+    def _poll_briefly(self, program: Program[Any], block: int) -> Program[Any] | None:
         """What is left of the program for the queue to see to, if anything."""
         polls, limit = 0, 0.0
         try:
@@ -185,7 +213,7 @@ class Schedule:
                     limit = limit or now + _PATIENCE_SECONDS
                     if now > limit:
                         return program
-        except (Refusal, MPI.Exception, MemoryError) as error:
+        except (Refusal, MPI.Exception, MemoryError, TransportFailure) as error:
             return failing(error)
         if block > _COPIED_AT_ONCE_BYTES:
             self._control.poll(self._issued)  # as in _poll
@@ -198,10 +226,15 @@ class Schedule:
         with self.lock:
             try:
                 moved = False
-                while self._collectives:
-                    head = self._collectives[0]
-                    moved |= self._poll(head)
-                    if not head.done:
+                while len(self._collectives) > self._launched:
+                    operation = self._collectives[self._launched]
+                    moved |= self._poll(operation)
+                    if not (operation.done or operation.launched):
+                        break
+                while self._launched:
+                    operation = self._collectives[0]
+                    moved |= self._poll(operation)
+                    if not operation.done:
                         break
                 for operation in list(self._messages):
                     moved |= not operation.done and self._poll(operation)
@@ -220,8 +253,13 @@ class Schedule:
             result = stop.value
         except Refusal as refusal:
             error = refusal.error
-        except (MPI.Exception, MemoryError) as failure:
+        except (MPI.Exception, MemoryError, TransportFailure) as failure:
             self._crash(failure)
+            return True
+        if not operation.launched and self._awaits_device(operation):
+            operation.result, operation.error, operation.launched = result, error, True
+            operation.program = _landing(operation)
+            self._launched += bool(operation.number)
             return True
         # A peer that gave this call up may have changed its buffer while MPI still read it. It said
         # goodbye first, perhaps since the last look, so this one cannot wait until it is due.
@@ -234,10 +272,16 @@ class Schedule:
             self._finish(operation, result, error)
         return True
 
+    def _awaits_device(self, operation: Operation) -> bool:
+        """For its own work, or for that of an earlier collective, since they complete in order."""
+        has_work = [work.seal() for work in operation.works]
+        return any(has_work) or bool(operation.number and self._launched)
+
     def _finish(self, operation: Operation, result: object, error: BaseException | None) -> None:
         operation.result, operation.error, operation.done = result, error, True
         if operation.number:
             self._collectives.popleft()
+            self._launched -= operation.launched
         else:
             del self._messages[operation]
         if not self._collectives:
@@ -325,11 +369,14 @@ class Schedule:
         unfinished = len(self._collectives) or self._unqueued or self._fast_path.busy
         with suppress(MPI.Exception):
             self._control.say_goodbye(self._issued - unfinished, cause, "failed")
+        self.abort_transports()
         self._fail_pending()
 
     def _fail_pending(self) -> None:
         for operation in (*self._collectives, *self._messages):
             operation.program.close()
+            for work in operation.works:
+                work.drain()
             if operation.done:  # a signal struck while it was being finished
                 self._finish(operation, operation.result, operation.error)
             else:

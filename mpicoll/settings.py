@@ -8,7 +8,7 @@ import numbers
 import os
 from typing import Final
 
-TRANSPORTS = ("auto", "shm", "mpi")
+TRANSPORTS = ("auto", "shm", "mpi", "nccl")
 EXCEPTION_POLICIES = ("abort", "leave")
 
 
@@ -60,6 +60,23 @@ def transport(given: str | Default) -> str:
         return checked_choice(given, "transport", TRANSPORTS)
     named = os.environ.get("MPICOLL_TRANSPORT", "").strip().lower() or "auto"
     return checked_choice(named, "MPICOLL_TRANSPORT", TRANSPORTS)
+
+
+def cuda_aware_mpi() -> bool | None:
+    """What the user says; None to ask MPI."""
+    name = "MPICOLL_CUDA_AWARE_MPI"
+    text = os.environ.get(name, "").strip()
+    return checked_choice(text, name, ("0", "1")) == "1" if text else None
+
+
+def checked_device(index: object) -> int | None:
+    if index is None:
+        return None
+    if isinstance(index, bool) or not isinstance(index, numbers.Integral):
+        raise TypeError(f"device must be the index of a GPU, or None; got {index!r}")
+    if int(index) < 0:
+        raise ValueError(f"device must be the index of a GPU, from 0; got {index}")
+    return int(index)
 
 
 def warn_after() -> float:

@@ -11,11 +11,12 @@ from typing import Any
 from numpy import empty, may_share_memory, ndarray
 
 from mpicoll.agreement import Agreement
+from mpicoll.arrays import Arrays
 from mpicoll.call import Call, Kind, Label
 from mpicoll.calls import fixed
 from mpicoll.progress import is_from_signal_handler
 from mpicoll.schedule import Schedule
-from mpicoll.step import Step
+from mpicoll.step import UNSIZED, Step
 from mpicoll.transports.interface import BlockingCall
 
 _MOST_REMEMBERED = 1024
@@ -77,14 +78,16 @@ class Shortcut:
             if array is not None and not (array.flags.c_contiguous and array.flags.aligned):
                 return None
         try:
-            step = fixed.prepare(call, self._agreement.rank, self._agreement.size, self.label)
+            agreement = self._agreement
+            arrays = Arrays(agreement.router.choice)
+            step = fixed.prepare(call, agreement.rank, agreement.size, self.label, arrays)
         except Exception as fault:
             if is_from_signal_handler(fault):
                 raise
             return None  # the general path meets the same fault, and tells the other ranks
         source, target = step.source, step.target
         if (
-            step.flags
+            step.flags & UNSIZED
             or (source is not None and source is not call.x)
             or (target is not None and call.out is not None and target is not call.out)
         ):

@@ -8,10 +8,10 @@ from collections.abc import Generator
 from functools import lru_cache
 from typing import Any, TypeVar
 
-from mpicoll import arrays
-from mpicoll.arrays import NUMPY, Buffer, Origin, Output
+from mpicoll.arrays import NUMPY, Arrays, Origin, Output
+from mpicoll.buffers import Buffer
 from mpicoll.call import Kind, Label
-from mpicoll.dtypes import Spec, element_of, spec_of
+from mpicoll.dtypes import BFLOAT16_BITS, Spec, element_of, spec_of
 
 T = TypeVar("T")
 
@@ -22,6 +22,9 @@ Program = Generator[bool, None, T]
 FAULTY = 1  # this rank's arguments are bad
 UNSIZED = 2  # this rank takes its dtype and shape from the root
 NOTED = 4  # the root has sent them along
+HOST = 8  # this rank has a host array
+DEVICE = 16  # this rank has a GPU array, so no data moves with the meeting
+IN_PLACE = 32  # on the GPU, this rank receives into what it sends
 
 
 def failing(error: Exception) -> Program[None]:
@@ -42,8 +45,8 @@ DONE, AGREED, DIFFERENT = Verdict
 
 class Step:
     __slots__ = (
-        *("kind", "op", "root", "label", "spec", "flags", "fault", "origin"),
-        *("movement", "source", "target", "block", "output", "posted", "memo"),
+        *("kind", "op", "root", "label", "spec", "flags", "fault", "origin", "met"),
+        *("movement", "source", "target", "block", "output", "posted", "memo", "arrays"),
     )
 
     def __init__(
@@ -58,14 +61,21 @@ class Step:
         self.flags = 0
         self.fault: Exception | None = None
         self.origin = NUMPY
+        self.met = 0  # the flags of all ranks, once they have met
         # The data. Buffers are contiguous, and either disjoint or exactly in place.
         self.movement = movement
-        self.source: Buffer | None = None
-        self.target: Buffer | None = None
+        self.arrays: Arrays | None = None
+        self.source: Buffer = None
+        self.target: Buffer = None
         self.block = 0  # bytes of one rank's piece
         self.output: Output | None = None
         self.posted = False  # the fast path has begun this step
         self.memo: Any = None  # what the meeting has worked out from the signature
+
+    def locate(self, arrays: Arrays) -> None:
+        """Notes in the flags where the call's arrays are."""
+        self.arrays = arrays
+        self.flags |= HOST * arrays.on_host | DEVICE * arrays.on_device
 
     def write_to(self, output: Output) -> None:
         self.output = output
@@ -78,14 +88,17 @@ class Step:
         self.flags &= ~UNSIZED
         self.memo = None
         if self.target is None:
+            assert self.arrays is not None
             self.block = spec.nbytes
-            self.write_to(arrays.allocate(origin, spec.element, spec.shape))
+            self.write_to(self.arrays.allocate(origin, spec.element, spec.shape))
+            self.locate(self.arrays)
 
 
 @lru_cache(maxsize=1024)
 def write_note(spec: Spec, origin: Origin) -> bytes:
     """What a rank needs to allocate an array like this one."""
-    return pickle.dumps((spec.element.dtype, spec.shape, int(origin)))
+    dtype = BFLOAT16_BITS if spec.element.name == "bfloat16" else spec.element.dtype
+    return pickle.dumps((dtype, spec.shape, int(origin)))
 
 
 @lru_cache(maxsize=1024)

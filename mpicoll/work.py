@@ -10,6 +10,7 @@ from typing import Any
 
 from mpicoll import progress
 from mpicoll.errors import GroupClosedError
+from mpicoll.gpu.kinds import order_streams_after
 from mpicoll.operation import Operation
 
 
@@ -32,6 +33,22 @@ class Work:
         if error is not None:
             raise error
         return self._operation.result
+
+    def wait_stream(self) -> Any:
+        """The result, with the current CUDA stream made to wait for it.
+
+        This waits for the other ranks to make the call, but not for the device. The result is for
+        use on that stream only, until the work is done. For host arrays it is the same as `wait`.
+        """
+        operation = self._operation
+        if not operation.done:
+            progress.wait(operation, None, until_launched=True)
+        if operation.done or operation.error is not None:
+            return self.wait()
+        result = operation.result
+        for work in operation.works:
+            order_streams_after(work)
+        return result
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         """Waits as `wait` does, then returns the call's exception, or None if it succeeded."""

@@ -6,7 +6,8 @@ import os
 from typing import TYPE_CHECKING, Literal
 
 from mpicoll import progress, settings
-from mpicoll.errors import GroupClosedError
+from mpicoll.errors import CollectiveError, GroupClosedError
+from mpicoll.gpu.device import DeviceChoice, NoGpu
 from mpicoll.group import Group
 from mpicoll.launch.startup import start_mpi
 from mpicoll.settings import DEFAULT, Default
@@ -16,10 +17,11 @@ if TYPE_CHECKING:
 
     from mpicoll.mpi_group import MpiGroup
 
-TransportName = Literal["auto", "shm", "mpi"]
+TransportName = Literal["auto", "shm", "mpi", "nccl"]
 ExceptionPolicy = Literal["abort", "leave"]
 
 _rank_process: int | None = None
+_rank_device: DeviceChoice | None = None  # the world's
 _world: MpiGroup | None = None
 _world_options: dict[str, object] = {}
 
@@ -39,9 +41,10 @@ def init(
     Args:
         timeout: Seconds that any call may take; None for no limit. Default: MPICOLL_TIMEOUT, else
             1800.
-        transport: "mpi" sends everything through MPI, and "shm" insists on shared memory.
-            Default: MPICOLL_TRANSPORT, else "auto".
-        device: The index of this rank's GPU.
+        transport: "mpi" sends everything through MPI, "shm" insists on shared memory for host
+            arrays, and "nccl" on NCCL for GPU arrays. Default: MPICOLL_TRANSPORT, else "auto".
+        device: The index of this rank's GPU. Default: the only one visible, else the rank's
+            place on its node modulo their count.
         on_exception: What an uncaught exception does. "abort" ends the job, and is the default in
             scripts. "leave" takes only this rank out, and is the default when interactive.
     """
@@ -51,7 +54,7 @@ def init(
         given = {
             "timeout": (timeout is not DEFAULT, options.timeout, _world.timeout),
             "transport": (transport is not DEFAULT, options.transport, _world.transport),
-            "device": (device is not None, device, _world.device),
+            "device": (device is not None, device, None if device is None else _world.device),
             "on_exception": (on_exception is not None, on_exception, None),
         }
         for name, (is_given, value, current) in given.items():
@@ -101,19 +104,23 @@ class _Options:
     ) -> None:
         self.timeout = settings.timeout(timeout)
         self.transport = settings.transport(transport)
-        if device is not None:
-            raise ValueError("this release takes host arrays only. Leave device= away")
-        self.device = device
+        self.device = settings.checked_device(device)
+        if self.device is not None:
+            try:
+                DeviceChoice(self.device, 0).index()
+            except NoGpu as reason:
+                raise ValueError(f"device={device} was asked for, but {reason}") from None
         if on_exception is not None:
             settings.checked_choice(on_exception, "on_exception", settings.EXCEPTION_POLICIES)
         self.on_exception = on_exception
         # Read now, so that a bad value fails here and not at exit.
         settings.warn_after()
         settings.exit_timeout()
+        settings.cuda_aware_mpi()
 
 
 def _new_group(comm: MPI.Intracomm | None, name: str | None, options: _Options) -> MpiGroup:
-    global _rank_process
+    global _rank_process, _rank_device
     progress.refuse_reentry()
     if _rank_process not in (None, os.getpid()):
         raise GroupClosedError(
@@ -128,6 +135,7 @@ def _new_group(comm: MPI.Intracomm | None, name: str | None, options: _Options) 
     from mpicoll import bootstrap, departures
     from mpicoll.mpi_group import MpiGroup
 
+    is_world = comm is None
     if comm is None:
         comm = MPI.COMM_WORLD
     elif isinstance(comm, MPI.Comm) and not comm:
@@ -137,4 +145,16 @@ def _new_group(comm: MPI.Intracomm | None, name: str | None, options: _Options) 
     name = name or comm.Get_name() or "unnamed"
     departures.take_charge(options.on_exception, finalize=started_here)
     footing = bootstrap.build(MPI.Intracomm(comm), name, options.transport, options.timeout)
-    return MpiGroup(footing, name, options.timeout)
+    choice = DeviceChoice(options.device, footing.local_rank)
+    if is_world:
+        _rank_device = choice
+    elif options.device is None and _rank_device is not None:
+        choice = _rank_device  # a rank keeps its GPU, whatever its place in a smaller group
+    group = MpiGroup(footing, name, options.timeout, choice)
+    if footing.gpu_policy == "nccl":
+        try:
+            group.connect()
+        except CollectiveError:
+            group.close()
+            raise
+    return group

@@ -108,3 +108,10 @@ def assert_same(actual, wanted):
     assert wanted.dtype in REDUCIBLE, f"the bytes differ: {actual} and {wanted}"
     wide = np.float32 if wanted.dtype == BFLOAT16 else wanted.dtype
     np.testing.assert_array_equal(actual.astype(wide), wanted.astype(wide))
+
+
+def assert_close(actual, wanted, terms, largest):
+    """To the rounding of summing that many terms, none larger than that, in their own dtype."""
+    assert (actual.shape, actual.dtype) == (wanted.shape, wanted.dtype)
+    tolerance = terms * largest * float(ml_dtypes.finfo(wanted.dtype).eps)
+    np.testing.assert_allclose(actual.astype(complex), wanted.astype(complex), 0, tolerance)

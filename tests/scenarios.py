@@ -3,11 +3,11 @@
 import dataclasses
 import time
 
-import layouts
 import numpy as np
 import reference
-from layouts import LAYOUTS, Placed, fetch
-from reference import RAGGED, REDUCTIONS, ROOTED, STACKED_INPUT, STACKED_OUTPUT
+from layouts import LAYOUTS, Placed
+from memories import USES_GPU, Memory, fetch, kind_for, kind_of
+from reference import FLOATS, RAGGED, REDUCTIONS, ROOTED, STACKED_INPUT, STACKED_OUTPUT
 
 # "pieces" is a list of arrays; "in place" and "overlapping" share the input's memory.
 INPUTS = (*LAYOUTS, "pieces", "absent")
@@ -111,18 +111,17 @@ class Arguments:
         elif call in RAGGED:
             before = sum(scenario.counts(group.size)[:rank]) * int(np.prod(scenario.shape[1:]))
             (target_starts if call == "scatterv" else source_starts)[0] = before
-        memory = layouts.place(np.zeros(sum(x.size for x in (*sources, *targets)) + 1, dtype))
+        values = np.zeros(sum(x.size for x in (*sources, *targets)) + 1, dtype)
+        for source, start in zip(sources, source_starts, strict=False):
+            values[start : start + source.size] = source.reshape(-1)
+        memory = Memory(values.view("u1"), kind_for(dtype))
 
         def views(arrays, starts, shift):
             spans = zip(arrays, starts, strict=False)
-            return [memory[at + shift : at + shift + a.size].reshape(a.shape) for a, at in spans]
+            return [memory.view(a.shape, dtype, (at + shift) * dtype.itemsize) for a, at in spans]
 
-        self.x, self.out = (
-            views(sources, source_starts, 0),
-            views(targets, target_starts, not exactly),
-        )
-        for view, values in zip(self.x, sources, strict=True):
-            view[...] = layouts.place(values)
+        self.x = views(sources, source_starts, 0)
+        self.out = views(targets, target_starts, not exactly)
         if call != "alltoallv":
             (self.x,), (self.out,) = self.x, self.out
             if exactly and call in (
@@ -160,6 +159,16 @@ def start(group, scenario):
         time.sleep(habits.delay)
     outcome = getattr(group, call if habits.blocking else f"i{call}")(arguments.x, **options)
 
+    def compare(result, values):
+        if arguments.x is not None and not (call.startswith("scatter") and rank != scenario.root):
+            assert kind_of(result) == kind_for(scenario.dtype)
+        # NCCL scales before it sums for a mean, and sums 16-bit floats in 16 bits.
+        rounds = scenario.op == "mean" or (scenario.op == "sum" and values.dtype in FLOATS[:2])
+        if USES_GPU and call in REDUCTIONS and rounds:
+            reference.assert_close(fetch(result), values, size, 100)
+        else:
+            reference.assert_same(fetch(result), values)
+
     def check():
         try:
             result = outcome if habits.blocking else outcome.wait()
@@ -171,9 +180,9 @@ def start(group, scenario):
                     assert len(result) == size
                     for index, piece in enumerate(result):
                         whole = wanted[index] if call == "alltoallv" else wanted[index, ...]
-                        reference.assert_same(fetch(piece), whole)
+                        compare(piece, whole)
                 else:
-                    reference.assert_same(fetch(result), wanted)
+                    compare(result, wanted)
             arguments.assert_nothing_else_changed()
         except AssertionError as error:
             raise AssertionError(f"rank {rank} of {size}, {scenario}: {error}") from error

@@ -1,9 +1,7 @@
 """Point-to-point calls.
 
-A message is a header on the user's tag, so that MPI's matching keeps the order. A small payload
-rides in it. A large one follows on a tag of its own, which the header names, and then an
-empty message. That vouches for the payload: a sender that gave up may have reused its buffer while
-MPI could still read it.
+A message is an envelope with its dtype and shape. A small payload rides in it. A large one follows
+on an MPI tag of its own, which the envelope names; or, between two GPUs, over NCCL.
 """
 
 from __future__ import annotations
@@ -15,35 +13,42 @@ from typing import Any
 import numpy as np
 from mpi4py import MPI
 
-from mpicoll import arrays
-from mpicoll.arrays import Buffer, Input, as_bytes
+from mpicoll.arrays import NUMPY, Arrays, Input, Out
+from mpicoll.buffers import NOTHING, as_bytes
 from mpicoll.call import ANY_SOURCE, Call, Kind, checked_rank, checked_tag
+from mpicoll.calls.mailbox import Mailbox
 from mpicoll.calls.objects import pickled, unpickled
 from mpicoll.control import Ledger
 from mpicoll.dtypes import Spec, spec_of
 from mpicoll.errors import MismatchError, Refusal, name_call
+from mpicoll.gpu.buffers import DeviceBuffer
 from mpicoll.operation import Transfer
 from mpicoll.overlap import apart_from
+from mpicoll.routing import Router
 from mpicoll.step import Program, read_note, write_note
-from mpicoll.transports.mpi.link import FIRST_PAYLOAD_TAG, Link
-from mpicoll.transports.mpi.transport import MpiTransport
+from mpicoll.transports.interface import Messages
+from mpicoll.transports.mpi.link import FIRST_PAYLOAD_TAG
 
-# The payload's tag (0 if it rides along), the length of the note, and whether it is a pickle.
-_HEADER = struct.Struct("<iI?7x")
+# The payload's tag (0 if it rides along), the length of the note, whether it is a pickle, and
+# whether the sender waits to hear if the receiver's array is on a GPU too.
+_HEADER = struct.Struct("<iI??6x")
 ENVELOPE_BYTES = 4096
 _OBJECTS = frozenset({Kind.SEND_OBJECT, Kind.RECV_OBJECT})
 
 
 class Messenger:
-    def __init__(self, group: str, link: Link, transport: MpiTransport, ledger: Ledger) -> None:
+    def __init__(self, group: str, router: Router, ledger: Ledger) -> None:
         self._group = group
-        self._link = link
-        self._transport = transport
-        self._ledger = ledger
+        self._router = router
+        self._link = router.host.link
+        self._mailbox = Mailbox(self._link, ledger)
         self._payloads_sent: Counter[int] = Counter()
-        self._payload_tags = int(MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) or 0) - FIRST_PAYLOAD_TAG
+        self._tag_pairs = (int(MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) or 0) - FIRST_PAYLOAD_TAG) // 2
 
-    def start(self, call: Call) -> tuple[Program[Any], list[Transfer]]:
+    def start(
+        self, call: Call, incoming: Arrays, outgoing: Arrays
+    ) -> tuple[Program[Any], list[Transfer]]:
+        """Each half has its own Arrays, since each is launched when its own peer is ready."""
         kind, size, tag = call.kind, self._link.size, checked_tag(call.tag)
         both = kind is Kind.SENDRECV
         programs: list[Program[Any]] = []
@@ -51,73 +56,107 @@ class Messenger:
         out = None
         if kind in (Kind.RECV, Kind.RECV_OBJECT) or (both and call.src is not None):
             src = None if call.src is ANY_SOURCE else checked_rank(call.src, "src", size)
-            out = None if call.out is None else arrays.writable(call.out)
-            expected = None if out is None else arrays.describe(out, "out")[0]
+            out = incoming.out(call.out)
+            if out is None and kind not in _OBJECTS:
+                incoming.expect_any_kind()
             transfers.append(Transfer(src, tag))
-            programs.append(self._receive(call, expected, transfers[-1]))
+            programs.append(self._receive(call, out, out and out.spec, incoming, transfers[-1]))
         receives = bool(programs)
         if kind in (Kind.SEND, Kind.SEND_OBJECT) or (both and call.dst is not None):
             dst = checked_rank(call.dst, "dst", size)
-            x = arrays.read(pickled(call.x) if kind in _OBJECTS else call.x)
+            x = outgoing.read(pickled(call.x) if kind in _OBJECTS else call.x)
             if out is not None:
-                x.buffer = apart_from(x.buffer, out, None)
+                x = x._replace(buffer=apart_from(x.buffer, out.view, None))
+                if outgoing.on_device and isinstance(out.view, DeviceBuffer):
+                    out.view.work.depend_on(x.buffer.stream)  # which may be copying out of `out`
             transfers.append(Transfer(dst, tag))
-            programs.append(self._send(x, dst, kind in _OBJECTS, transfers[-1]))
+            programs.append(self._send(x, dst, kind in _OBJECTS, outgoing, transfers[-1]))
         if len(programs) == 1:
             return programs[0], transfers
         return _together(programs, receives), transfers
 
-    def _send(self, x: Input, dst: int, is_object: bool, transfer: Transfer) -> Program[None]:
-        transfer.index = self._ledger.sent[dst][transfer.tag]
-        self._ledger.sent[dst][transfer.tag] += 1
+    def _payload_tag(self, dst: int) -> int:
+        """Odd one way and even the other, as a receiver's answers travel on it too."""
+        self._payloads_sent[dst] += 1
+        pair = self._payloads_sent[dst] % self._tag_pairs
+        return FIRST_PAYLOAD_TAG + 2 * pair + (dst > self._link.rank)
+
+    def _send(
+        self, x: Input, dst: int, is_object: bool, arrays: Arrays, transfer: Transfer
+    ) -> Program[None]:
+        link = self._link
         note = write_note(spec_of(x.element, x.shape), x.origin)
         payload, room = as_bytes(x.buffer), ENVELOPE_BYTES - _HEADER.size
-        if len(note) + payload.size <= room:
-            envelope = _HEADER.pack(0, len(note), is_object) + note + payload.tobytes()
-            yield from self._link.trade([(dst, envelope)], (), transfer.tag)
+        if len(note) + len(payload) <= room and not arrays.on_device:
+            envelope = _HEADER.pack(0, len(note), is_object, False) + note + payload.tobytes()
+            yield from self._mailbox.send(transfer, envelope)
         else:
-            tag = FIRST_PAYLOAD_TAG + self._payloads_sent[dst] % self._payload_tags
-            self._payloads_sent[dst] += 1
-            envelope = _HEADER.pack(tag, len(note), is_object) + note[:room]
-            yield from self._link.trade([(dst, envelope)], (), transfer.tag)
+            tag = self._payload_tag(dst)
+            asks = arrays.on_device and dst != link.rank and len(payload) > 0
+            envelope = _HEADER.pack(tag, len(note), is_object, asks) + note[:room]
+            yield from self._mailbox.send(transfer, envelope)
             if len(note) > room:
-                yield from self._link.trade([(dst, note[room:])], (), tag)
-            yield from self._transport.exchange([(dst, payload)], (), tag=tag)
-            yield from self._link.trade([(dst, b"")], (), tag)
+                yield from link.trade([(dst, note[room:])], (), tag)
+            between_gpus = asks and (yield from link.receive_object(dst, tag))
+            yield from self._carry([(dst, payload)], (), arrays, tag, between_gpus)
+            if arrays.work is not None:
+                arrays.work.seal()
         transfer.finished = True
 
-    def _receive(self, call: Call, expected: Spec | None, transfer: Transfer) -> Program[Any]:
-        envelope, statuses = np.empty(ENVELOPE_BYTES, np.uint8), [MPI.Status()]
-        wanted = MPI.ANY_SOURCE if transfer.peer is None else transfer.peer
-        yield from self._link.trade((), [(wanted, envelope)], transfer.tag, None, statuses)
-        src = transfer.peer = statuses[0].Get_source()
-        self._ledger.received[src][transfer.tag] += 1
-        transfer.matched = True
+    def _carry(
+        self, sends: Messages, receives: Messages, arrays: Arrays, tag: int, between_gpus: bool
+    ) -> Program[None]:
+        if between_gpus:
+            assert arrays.work is not None
+            ((peer, _),) = (*sends, *receives)
+            if nccl := (yield from self._router.for_message(arrays.work, peer, tag)):
+                yield from nccl.exchange(sends, receives)
+                return
+        transport = self._router.staged(arrays) if arrays.on_device else self._router.host
+        yield from transport.exchange(sends, receives, tag=tag)
+        # An empty message vouches for the payload. A sender that gave up may have reused its
+        # buffer while MPI could still read it.
+        yield from self._link.trade(
+            [(peer, NOTHING) for peer, _ in sends], [(peer, NOTHING) for peer, _ in receives], tag
+        )
 
-        tag, note_bytes, is_object = _HEADER.unpack_from(envelope.data)
-        body = envelope[_HEADER.size :]
+    def _receive(
+        self, call: Call, out: Out | None, expected: Spec | None, arrays: Arrays, transfer: Transfer
+    ) -> Program[Any]:
+        link = self._link
+        envelope = yield from self._mailbox.receive(transfer)
+        src = transfer.peer
+        assert src is not None
+        tag, note_bytes, is_object, is_asked = _HEADER.unpack_from(envelope)
+        body = np.frombuffer(envelope, np.uint8, offset=_HEADER.size)
         note = body[:note_bytes].tobytes()
         if len(note) < note_bytes:
             rest = np.empty(note_bytes - len(note), np.uint8)
-            yield from self._link.trade((), [(src, rest)], tag)
+            yield from link.trade((), [(src, rest)], tag)
             note += rest.tobytes()
         spec, origin = read_note(note)
 
-        problem = _mismatch(call.kind in _OBJECTS, is_object, expected, spec)
-        # A message that does not fit is consumed all the same, so that its sender can finish.
-        output = arrays.output(None if problem else call.out, origin, spec.element, spec.shape)
-        payload: Buffer = as_bytes(output.buffer)
+        if problem := _mismatch(call.kind in _OBJECTS, is_object, expected, spec):
+            # It is consumed all the same, so that its sender can finish.
+            out, origin = None, NUMPY
+        output = arrays.output(out, origin, spec.element, spec.shape)
+        payload = as_bytes(output.buffer)
+        if is_asked:
+            yield from link.send_object(arrays.on_device, src, tag)
         if tag:
-            yield from self._transport.exchange((), [(src, payload)], tag=tag)
-            yield from self._link.trade((), [(src, payload[:0])], tag)
+            yield from self._carry((), [(src, payload)], arrays, tag, is_asked and arrays.on_device)
+        elif arrays.on_device:
+            self._router.staged(arrays).copy(payload, body[note_bytes : note_bytes + len(payload)])
         else:
-            payload[:] = body[note_bytes : note_bytes + payload.size]
+            payload[:] = body[note_bytes : note_bytes + len(payload)]
         transfer.finished = True
         if problem:
             context = name_call(str(call.kind), self._group)
             message = f"{context}: rank {src} sent {problem}. The message is consumed."
             raise Refusal(MismatchError(message, [src]))
         result = unpickled(payload) if is_object else output.deliver()
+        if arrays.work is not None:
+            arrays.work.seal()
         return (result, src) if call.with_details else result
 
 

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from mpicoll.agreement import Agreement
-from mpicoll.arrays import Buffer
+from mpicoll.arrays import Arrays
+from mpicoll.buffers import Buffer
 from mpicoll.call import BROADCAST, Call, Label, checked_rank
 from mpicoll.calls import fixed, ragged
 from mpicoll.errors import Refusal, quote
@@ -36,11 +37,11 @@ def unpickled(data: Buffer) -> Any:
         raise Refusal(error) from None
 
 
-def start_broadcast(agreement: Agreement, call: Call, label: Label) -> Program[Any]:
+def start_broadcast(agreement: Agreement, call: Call, label: Label, arrays: Arrays) -> Program[Any]:
     is_root = agreement.rank == checked_rank(call.root, "root", agreement.size)
     data = pickled(call.x).copy() if is_root else None
     as_array = Call(BROADCAST, data, data, root=call.root)
-    step = fixed.prepare(as_array, agreement.rank, agreement.size, label)
+    step = fixed.prepare(as_array, agreement.rank, agreement.size, label, arrays)
     step.kind = call.kind
 
     def run() -> Program[Any]:
@@ -50,9 +51,9 @@ def start_broadcast(agreement: Agreement, call: Call, label: Label) -> Program[A
     return run()
 
 
-def start_gather(agreement: Agreement, call: Call, label: Label) -> Program[Any]:
+def start_gather(agreement: Agreement, call: Call, label: Label, arrays: Arrays) -> Program[Any]:
     program = ragged.start_gather(
-        agreement, replace(call, x=pickled(call.x), with_details=True), label
+        agreement, replace(call, x=pickled(call.x), with_details=True), label, arrays
     )
 
     def run() -> Program[Any]:
@@ -62,7 +63,7 @@ def start_gather(agreement: Agreement, call: Call, label: Label) -> Program[Any]
     return run()
 
 
-def start_scatter(agreement: Agreement, call: Call, label: Label) -> Program[Any]:
+def start_scatter(agreement: Agreement, call: Call, label: Label, arrays: Arrays) -> Program[Any]:
     size, pieces = agreement.size, None
     if agreement.rank == checked_rank(call.root, "root", size):
         if not isinstance(call.x, (Sequence, np.ndarray)):
@@ -70,7 +71,7 @@ def start_scatter(agreement: Agreement, call: Call, label: Label) -> Program[Any
         if len(call.x) != size:
             raise ValueError(f"obj must have {size} items, one for each rank; got {len(call.x)}")
         pieces = [pickled(item, f"obj[{index}]") for index, item in enumerate(call.x)]
-    program = ragged.start_scatter(agreement, replace(call, x=pieces), label)
+    program = ragged.start_scatter(agreement, replace(call, x=pieces), label, arrays)
 
     def run() -> Program[Any]:
         return unpickled((yield from program))

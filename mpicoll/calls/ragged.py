@@ -13,12 +13,13 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from mpicoll import arrays
 from mpicoll.agreement import Agreement
-from mpicoll.arrays import Buffer, Input, Output, as_bytes
+from mpicoll.arrays import Arrays, Input, Out, Output, is_array, is_pieces
+from mpicoll.buffers import Buffer, as_bytes
 from mpicoll.call import (
     ALLGATHER,
     ALLTOALL,
+    BARRIER,
     GATHER,
     SCATTER,
     TO_ROOT,
@@ -28,14 +29,15 @@ from mpicoll.call import (
     checked_rank,
 )
 from mpicoll.dtypes import Spec, spec_of
-from mpicoll.overlap import apart_from, each_apart_from
-from mpicoll.step import UNSIZED, Program, Step
+from mpicoll.overlap import any_in_place, apart_from, each_apart_from
+from mpicoll.step import IN_PLACE, UNSIZED, Program, Step
 from mpicoll.transports import grouped
+from mpicoll.transports.interface import Transport
 
 T = TypeVar("T")
 
 
-def _rows(x: object) -> Input:
+def _rows(x: object, arrays: Arrays) -> Input:
     rows = arrays.read(x)
     if not rows.shape:
         raise ValueError("x is 0-d, but needs a first axis to count along. Use np.atleast_1d")
@@ -64,46 +66,55 @@ def _count(agreement: Agreement, step: Step, expected: int) -> Program[tuple[Spe
     return step.spec, counts.tolist()
 
 
-def _confirmed(agreement: Agreement, step: Step, prepare: Callable[[], T]) -> Program[T]:
+def _confirmed(
+    agreement: Agreement, counting: Step, arrays: Arrays, prepare: Callable[[Step], T]
+) -> Program[tuple[T, Transport]]:
+    """The second step. `prepare` makes this rank's outputs, and may add to the step's flags."""
+    step = Step(counting.kind, BARRIER, 0, counting.label)
     try:
-        prepared = prepare()
+        prepared = prepare(step)
     except (ValueError, TypeError, MemoryError) as fault:
-        yield from agreement.confirm(step.kind, step.label, fault)
+        yield from agreement.refuse(step.kind, step.label, fault)
         raise
-    yield from agreement.confirm(step.kind, step.label, None)
-    return prepared
+    step.locate(arrays)
+    return prepared, (yield from agreement.perform(step))
 
 
-def _output(out: Any, step: Step, row: Spec, count: int, name: str = "out") -> Output:
-    return arrays.output(out, step.origin, row.element, (count, *row.shape), name)
+def _output(arrays: Arrays, out: Out | None, counting: Step, count: int) -> Output:
+    assert counting.spec is not None
+    return arrays.output(out, counting.origin, counting.spec.element, (count, *counting.spec.shape))
 
 
-def start_gather(agreement: Agreement, call: Call, label: Label) -> Program[Any]:
+def start_gather(agreement: Agreement, call: Call, label: Label, arrays: Arrays) -> Program[Any]:
     """gatherv and allgatherv."""
     rank, size, to_root = agreement.rank, agreement.size, call.kind in TO_ROOT
     root = checked_rank(call.root, "root", size)
-    x = _rows(call.x)
+    x = _rows(call.x, arrays)
     step = _counting_step(call, GATHER if to_root else ALLGATHER, root, label, x, x.shape[:1])
+    has_result = not to_root or rank == root
+    out = arrays.out(call.out) if has_result else None
+
+    def only_send() -> Program[None]:
+        yield from _count(agreement, step, 0)
+        _, transport = yield from _confirmed(agreement, step, arrays, lambda _: None)
+        yield from grouped.gather(transport, as_bytes(x.buffer), (), root)
 
     def run() -> Program[Any]:
-        if to_root and rank != root:
-            yield from _count(agreement, step, 0)
-            yield from agreement.confirm(call.kind, label, None)
-            yield from grouped.gather(agreement.transport, as_bytes(x.buffer), (), root)
-            return None
         row, counts = yield from _count(agreement, step, size)
-        output = yield from _confirmed(
-            agreement, step, lambda: _output(call.out, step, row, sum(counts))
-        )
-        mine = as_bytes(apart_from(x.buffer, output.buffer, sum(counts[:rank]) * row.nbytes))
+
+        def prepare(_: Step) -> tuple[Output, Buffer]:
+            output = _output(arrays, out, step, sum(counts))
+            return output, apart_from(x.buffer, output.buffer, sum(counts[:rank]) * row.nbytes)
+
+        (output, mine), transport = yield from _confirmed(agreement, step, arrays, prepare)
         pieces = grouped.split(as_bytes(output.buffer), [count * row.nbytes for count in counts])
         if to_root:
-            yield from grouped.gather(agreement.transport, mine, pieces, root)
+            yield from grouped.gather(transport, as_bytes(mine), pieces, root)
         else:
-            yield from grouped.allgather(agreement.transport, mine, pieces)
+            yield from grouped.allgather(transport, as_bytes(mine), pieces)
         return (output.deliver(), counts) if call.with_details else output.deliver()
 
-    return run()
+    return run() if has_result else only_send()
 
 
 def _checked_counts(counts: Any, size: int, total: int) -> list[int]:
@@ -122,65 +133,76 @@ def _checked_counts(counts: Any, size: int, total: int) -> list[int]:
     return checked
 
 
-def _split_rows(call: Call, size: int) -> tuple[Input, list[int], list[Buffer]]:
+def _split_rows(call: Call, size: int, arrays: Arrays) -> tuple[Input, list[int], list[Buffer]]:
     """The root's side of scatterv: an array that is like all pieces, their counts and bytes."""
-    if arrays.is_pieces(call.x):
+    if is_pieces(call.x):
         inputs = arrays.read_pieces(call.x, size, "x", ragged=True)
         counts = [piece.shape[0] for piece in inputs]
         if call.counts is not None and _checked_counts(call.counts, size, sum(counts)) != counts:
             raise ValueError("counts differs from the lengths of the pieces of x. Leave it away")
         return inputs[0], counts, [as_bytes(piece.buffer) for piece in inputs]
-    x = _rows(call.x)
+    x = _rows(call.x, arrays)
     counts = _checked_counts(call.counts, size, x.shape[0])
     row_bytes = spec_of(x.element, x.shape[1:]).nbytes
     return x, counts, grouped.split(as_bytes(x.buffer), [count * row_bytes for count in counts])
 
 
-def start_scatter(agreement: Agreement, call: Call, label: Label) -> Program[Any]:
-    root = checked_rank(call.root, "root", agreement.size)
+def start_scatter(agreement: Agreement, call: Call, label: Label, arrays: Arrays) -> Program[Any]:
+    size = agreement.size
+    root = checked_rank(call.root, "root", size)
     like, counts, pieces = (
-        _split_rows(call, agreement.size) if agreement.rank == root else (None, [], [])
+        _split_rows(call, size, arrays) if agreement.rank == root else (None, [], [])
     )
     step = _counting_step(call, SCATTER, root, label, like, counts)
+    out = arrays.out(call.out)
+    if like is None and out is None:
+        arrays.expect_any_kind()
 
     def run() -> Program[Any]:
-        row, (count,) = yield from _count(agreement, step, 1)
-        output = yield from _confirmed(agreement, step, lambda: _output(call.out, step, row, count))
-        mine = as_bytes(output.buffer)
-        outgoing = [
-            apart_from(piece, mine, 0 if rank == root else None) if call.out is not None else piece
-            for rank, piece in enumerate(pieces)
-        ]
-        yield from grouped.scatter(agreement.transport, outgoing, mine, root)
+        _, (count,) = yield from _count(agreement, step, 1)
+
+        def prepare(_: Step) -> tuple[Output, list[Buffer]]:
+            output = _output(arrays, out, step, count)
+            if out is None or not pieces:
+                return output, pieces
+            own = [output.buffer if rank == root else None for rank in range(size)]
+            return output, each_apart_from(pieces, [output.buffer], own)
+
+        (output, outgoing), transport = yield from _confirmed(agreement, step, arrays, prepare)
+        yield from grouped.scatter(transport, outgoing, as_bytes(output.buffer), root)
         return output.deliver()
 
     return run()
 
 
-def start_alltoall(agreement: Agreement, call: Call, label: Label) -> Program[Any]:
-    size, out = agreement.size, call.out
-    if not (isinstance(call.x, (list, tuple)) or (arrays.is_array(call.x) and call.x.ndim)):
+def start_alltoall(agreement: Agreement, call: Call, label: Label, arrays: Arrays) -> Program[Any]:
+    size = agreement.size
+    if not (
+        isinstance(call.x, (list, tuple)) or (is_array(call.x) and getattr(call.x, "shape", None))
+    ):
         raise TypeError(f"pieces must be a list of {size} arrays; got {type(call.x).__name__}")
     inputs = arrays.read_pieces(call.x, size, "pieces", ragged=True)
-    if out is not None:
-        arrays.check_out_pieces(out, size)
+    outs = [None] * size if call.out is None else arrays.out_pieces(call.out, size)
     step = _counting_step(call, ALLTOALL, 0, label, inputs[0], [x.shape[0] for x in inputs])
 
-    def outputs_for(row: Spec, counts: list[int]) -> list[Output]:
-        return [
-            _output(None if out is None else out[rank], step, row, count, f"out[{rank}]")
-            for rank, count in enumerate(counts)
-        ]
-
     def run() -> Program[Any]:
-        row, counts = yield from _count(agreement, step, size)
-        outputs = yield from _confirmed(agreement, step, lambda: outputs_for(row, counts))
-        outgoing = [as_bytes(x.buffer) for x in inputs]
-        incoming = [as_bytes(output.buffer) for output in outputs]
-        if out is not None:
-            outgoing = each_apart_from(outgoing, incoming)
-        yield from grouped.alltoall(agreement.transport, outgoing, incoming, in_place=True)
+        _, counts = yield from _count(agreement, step, size)
+
+        def prepare(confirming: Step) -> tuple[list[Output], list[Buffer], list[Buffer], bool]:
+            outputs = [_output(arrays, out, step, k) for out, k in zip(outs, counts, strict=True)]
+            outgoing = [as_bytes(x.buffer) for x in inputs]
+            incoming = [as_bytes(output.buffer) for output in outputs]
+            if call.out is None:
+                return outputs, outgoing, incoming, False
+            outgoing = each_apart_from(outgoing, incoming, incoming)
+            in_place = any_in_place(outgoing, incoming)
+            confirming.flags |= IN_PLACE * in_place
+            return outputs, outgoing, incoming, in_place
+
+        prepared, transport = yield from _confirmed(agreement, step, arrays, prepare)
+        outputs, outgoing, incoming, in_place = prepared
+        yield from grouped.alltoall(transport, outgoing, incoming, in_place=in_place)
         results = [output.deliver() for output in outputs]
-        return results if out is None else out
+        return results if call.out is None else call.out
 
     return run()

@@ -7,13 +7,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
+from typing import Any, TypeAlias
 
-from mpicoll.arrays import Buffer
-from mpicoll.step import Program
+from mpicoll.buffers import Buffer, as_bytes
+from mpicoll.call import ALLGATHER, GATHER, SCATTER
+from mpicoll.overlap import may_overlap
+from mpicoll.step import Program, Step
 from mpicoll.transports.interface import Messages, Transport
 
 # By rank: a list of buffers, or one buffer with a row for each.
-Pieces = Sequence[Buffer] | Buffer
+Pieces: TypeAlias = Any
 
 
 def split(whole: Buffer, lengths: Sequence[int]) -> list[Buffer]:
@@ -46,3 +49,25 @@ def alltoall(
 
 def allgather(transport: Transport, mine: Buffer, pieces: Pieces) -> Program[None]:
     return alltoall(transport, [mine] * transport.size, pieces, in_place=False)
+
+
+def move(transport: Transport, step: Step) -> Program[None]:
+    """A step's gather, scatter, allgather or alltoall."""
+    movement, rows = step.movement, (transport.size, step.block)
+    if movement is SCATTER:
+        return scatter(transport, _pieces(step.source, rows), as_bytes(step.target), step.root)
+    pieces = _pieces(step.target, rows)
+    if movement is GATHER:
+        return gather(transport, as_bytes(step.source), pieces, step.root)
+    if movement is ALLGATHER:
+        return allgather(transport, as_bytes(step.source), pieces)
+    in_place = (
+        type(step.source) is list
+        or type(step.target) is list
+        or may_overlap(step.source, step.target)
+    )
+    return alltoall(transport, _pieces(step.source, rows), pieces, in_place=in_place)
+
+
+def _pieces(stack: Buffer, rows: tuple[int, int]) -> Pieces:
+    return list(map(as_bytes, stack)) if type(stack) is list else as_bytes(stack, rows)

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
-from mpicoll.arrays import Buffer
+from mpicoll.buffers import Buffer
 from mpicoll.call import Kind
 from mpicoll.step import Program, Step, Verdict
 

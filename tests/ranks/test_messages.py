@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 import reference
-from layouts import LAYOUTS, Placed, fetch, place
+from layouts import LAYOUTS, Placed
+from memories import fetch, place
 from reference import assert_same
 
 import mpicoll
@@ -68,6 +69,22 @@ def test_any_source(world):
         assert sorted(source for _, source in received) == list(range(world.size))
         assert all(fetch(x).tolist() == [source] * (5000 * source + 1) for x, source in received)
     sending.wait()
+
+
+def test_no_message_is_lost_to_any_source(world):
+    for turn in range(300):
+        world.barrier()
+        world.isend(turn, 0).wait()
+        if world.rank == 0:
+            received = [world.recv(ANY_SOURCE, return_source=True) for _ in range(world.size)]
+            assert sorted(received) == [(turn, source) for source in range(world.size)]
+
+
+def test_receives_match_in_the_order_they_were_posted(world):
+    after, before = neighbours(world)
+    works = [world.irecv(source) for source in (ANY_SOURCE, before, ANY_SOURCE)]
+    sends = [world.isend(index, after) for index in range(3)]
+    assert mpicoll.wait_all([*works, *sends])[:3] == [0, 1, 2]
 
 
 @pytest.mark.mpi(min_size=2)

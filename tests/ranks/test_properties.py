@@ -4,7 +4,7 @@ import drawing
 import numpy as np
 import pytest
 import scenarios
-from layouts import fetch, place
+from memories import fetch, place
 from reference import CALLS, RAGGED
 from scenarios import INPUTS, OUTS, Habits, Scenario
 
@@ -59,6 +59,8 @@ def test_either_side_of_each_large_threshold(world, call):
             x = place(ramp + (rank + 7 * ranks if stacked else rank))
             same_shape = call in ("allreduce", "scan", "alltoall")
             in_place = {"out": x} if same_shape and rank % 2 else {}
+            if call == "alltoallv":
+                x = [x[peer] for peer in range(size)]
             result = getattr(world, call)(x, **options, **in_place)
             if folded == 0 or (call in ("reduce", "gather", "gatherv") and rank != root):
                 assert result is None

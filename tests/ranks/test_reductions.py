@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import reference
 import scenarios
-from layouts import fetch, place
+from memories import USES_GPU, fetch, place
 from reference import BFLOAT16, REDUCIBLE, REDUCTIONS, assert_same
 from scenarios import Scenario
 
@@ -55,6 +55,8 @@ def test_allreduce_gives_all_ranks_the_same_bits(world, dtype, op):
         result = fetch(world.allreduce(x, op=op, out=x if world.rank % 2 else None))
         assert set(world.allgather_object(result.tobytes())) == {result.tobytes()}
         tolerance = {2: 1e-2, 4: 1e-5, 8: 1e-5, 16: 1e-13}[dtype.itemsize]
+        if USES_GPU and dtype.itemsize == 2:  # NCCL rounds to 16 bits at each rank
+            tolerance *= world.size
         np.testing.assert_allclose(result[:-2].astype(complex), wanted[:-2], rtol=tolerance)
 
 
@@ -65,12 +67,12 @@ def test_nans_of_either_sign_give_all_ranks_the_same_bits(world, length):
 
 
 @pytest.mark.parametrize("length", LENGTHS)
-def test_halves_accumulate_in_float32(world, length):
+def test_halves_accumulate_in_float32_on_the_host(world, length):
     # In 16 bits, the first sum overflows and the second loses every 1.
-    large = place(np.full(length, 60000, np.float16))
-    assert_same(fetch(world.allreduce(large, op="mean")), np.full(length, 60000, np.float16))
-    x = place(np.full(length, 256 if world.rank == 0 else 1, BFLOAT16))
-    assert_same(fetch(world.allreduce(x)), np.full(length, 255 + world.size, BFLOAT16))
+    large = np.full(length, 60000, np.float16)
+    assert_same(world.allreduce(large, op="mean"), large)
+    x = np.full(length, 256 if world.rank == 0 else 1, BFLOAT16)
+    assert_same(world.allreduce(x), np.full(length, 255 + world.size, BFLOAT16))
 
 
 @pytest.mark.parametrize("dtype", [np.dtype("f2"), BFLOAT16], ids=str)

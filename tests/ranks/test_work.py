@@ -5,7 +5,7 @@ import weakref
 
 import numpy as np
 import pytest
-from layouts import fetch, place
+from memories import fetch, place
 from mpi4py import MPI
 
 import mpicoll

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mpicoll.transports.mpi.folds import UFUNCS
+from mpicoll.transports.folds import UFUNCS
 
 
 @dataclass(frozen=True)

@@ -12,21 +12,18 @@ from typing import Any
 import numpy as np
 from mpi4py import MPI
 
-from mpicoll.arrays import Buffer
-from mpicoll.call import MAX_TAG
+from mpicoll.buffers import Buffer
 from mpicoll.step import Program
 from mpicoll.transports.grouped import split
 from mpicoll.transports.interface import Messages
 
-# Users' tags come first, on the headers of their messages.
-MEETING_TAG = MAX_TAG + 1
-TRANSFER_TAG = MAX_TAG + 2
-FIRST_PAYLOAD_TAG = MAX_TAG + 3
-LEAST_TAG_BOUND = 2 * MAX_TAG + 1
+MEETING_TAG, TRANSFER_TAG, ENVELOPE_TAG, FIRST_PAYLOAD_TAG = range(4)
 
 # The longest single message. MPI may copy one whole without returning, so this bounds the wait
 # for a signal handler or a deadline, and keeps counts below 2^31.
 WAVE_BYTES = 16 << 20
+
+RECORD_BYTES = 8 << 10
 
 _BYTE = MPI.BYTE
 _test_all = MPI.Request.Testall
@@ -96,7 +93,6 @@ class Link:
         receives: Messages,
         tag: int = TRANSFER_TAG,
         copy: tuple[Buffer, Buffer] | None = None,
-        statuses: list[MPI.Status] | None = None,
     ) -> Program[None]:
         """Messages of at most WAVE_BYTES, all in flight at once, beside a local copy."""
         requests: list[MPI.Request] = []
@@ -110,10 +106,19 @@ class Link:
                 requests += starmap(self.comm.Isend, messages)
             if copy is not None:
                 copy[0][:] = copy[1]
-            if not _test_all(requests, statuses):
+            if not _test_all(requests):
                 yield True
-                while not _test_all(requests, statuses):
+                while not _test_all(requests):
                     yield False
         except BaseException:
             abandon(requests[: len(receives)], requests[len(receives) :])
             raise
+
+    def send_object(self, value: Any, peer: int, tag: int) -> Program[None]:
+        """For the library's own records, of at most RECORD_BYTES."""
+        return self.trade([(peer, pickle.dumps(value))], (), tag)
+
+    def receive_object(self, peer: int, tag: int) -> Program[Any]:
+        inbox = np.empty(RECORD_BYTES, np.uint8)
+        yield from self.trade((), [(peer, inbox)], tag)
+        return pickle.loads(inbox.data)

@@ -10,6 +10,7 @@ from mpi4py import MPI
 
 from mpicoll.step import (
     AGREED,
+    DEVICE,
     DIFFERENT,
     DONE,
     FAULTY,
@@ -20,10 +21,10 @@ from mpicoll.step import (
     Verdict,
     read_note,
 )
+from mpicoll.transports.folds import quietly
 from mpicoll.transports.interface import Meeting
 from mpicoll.transports.mpi import riding
 from mpicoll.transports.mpi.cube import Cube
-from mpicoll.transports.mpi.folds import quietly
 from mpicoll.transports.mpi.link import MEETING_TAG, Link, abandon, keep_for_ever
 from mpicoll.transports.mpi.riding import CALL_BYTES, DATA, HEADER_BYTES, LONGEST_MESSAGE, Ride
 
@@ -55,7 +56,7 @@ class MpiMeeting(Meeting):
         link, outbox, inbox = self._link, self._outbox, self._inbox
         ride: Ride | None = step.memo
         if ride is None or ride.label is not step.label:
-            ride = step.memo = Ride(step, link.size, outbox, inbox)
+            ride = step.memo = Ride(step, link.rank, link.size, outbox, inbox)
         header, length, fold = ride.header, ride.length, ride.fold
         outbox[: ride.body_start] = ride.opening
         if ride.is_plain:
@@ -104,7 +105,8 @@ class MpiMeeting(Meeting):
         if step.flags & UNSIZED:
             step.learn(*read_note(bytes(outbox[HEADER_BYTES:body_start])))
             rides = riding.rides(step, link.size)
-        if not rides:
+        step.met = flags
+        if not rides or flags & DEVICE:
             return AGREED
         if step.target is not None and step.block:
             ride.unload(step, memoryview(outbox)[body_start:length], link.rank, link.size)

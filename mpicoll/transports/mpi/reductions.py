@@ -6,10 +6,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from mpicoll.arrays import Buffer
+from mpicoll.buffers import Buffer
 from mpicoll.step import Program
+from mpicoll.transports.folds import Fold
 from mpicoll.transports.mpi.cube import Cube
-from mpicoll.transports.mpi.folds import Fold
 from mpicoll.transports.mpi.link import Link
 
 CHUNK_BYTES = 2 << 20

@@ -10,7 +10,7 @@ import struct
 
 import numpy as np
 
-from mpicoll.arrays import as_bytes
+from mpicoll.buffers import as_bytes
 from mpicoll.call import (
     ALLREDUCE,
     ALLTOALL,
@@ -22,8 +22,8 @@ from mpicoll.call import (
     SCATTER,
 )
 from mpicoll.dtypes import OP_CODES
-from mpicoll.step import FAULTY, NOTED, Step, write_note
-from mpicoll.transports.mpi.folds import fold_for
+from mpicoll.step import DEVICE, FAULTY, NOTED, Step, write_note
+from mpicoll.transports.folds import fold_for
 
 RIDING_BYTES = 4096
 _LONGEST_NOTE = 512
@@ -41,8 +41,11 @@ _FOLDED = frozenset({ALLREDUCE, REDUCE, REDUCE_SCATTER})
 
 
 def rides(step: Step, size: int) -> bool:
-    """Whether all ranks' payloads, once merged, are small. It depends on the signature alone."""
+    """Whether all ranks' payloads, once merged, are small. It depends on the signature alone,
+    unless some rank has a GPU array: all bodies are then dropped."""
     movement = step.movement
+    if step.flags & DEVICE:
+        return False
     if step.block == 0:
         return True
     if step.op and step.spec and not fold_for(step.spec.element, step.op).is_repeatable:
@@ -55,12 +58,14 @@ def rides(step: Step, size: int) -> bool:
 class Ride:
     """All that a step's signature determines, worked out once for a step that is repeated."""
 
-    def __init__(self, step: Step, size: int, outbox: bytearray, inbox: bytearray) -> None:
+    def __init__(
+        self, step: Step, rank: int, size: int, outbox: bytearray, inbox: bytearray
+    ) -> None:
         self.label = step.label
         self.rides = rides(step, size)
         self.fold = None
         flags, note, source, body_bytes = step.flags, b"", step.source, 0
-        if source is not None and step.movement in (BROADCAST, SCATTER):
+        if step.movement in (BROADCAST, SCATTER) and step.root == rank:
             assert step.spec is not None
             note = write_note(step.spec, step.origin)
             note = note if len(note) <= _LONGEST_NOTE else b""
@@ -128,6 +133,8 @@ def join(low: bytearray, high: bytearray) -> bytearray:
     data_differs = low_key and high_key and low_key != high_key
     if flags & FAULTY or data_differs or not high.startswith(call):
         return call + DATA.pack(0, FAULTY, 0, HEADER_BYTES)
+    if flags & DEVICE:
+        low_length, high_length = HEADER_BYTES + low_note, HEADER_BYTES + high_note
     length = low_length + high_length - HEADER_BYTES
     data = DATA.pack(low_key or high_key, flags, low_note + high_note, length)
     return call + data + low[HEADER_BYTES:low_length] + high[HEADER_BYTES:high_length]

@@ -5,28 +5,26 @@ from __future__ import annotations
 import numpy as np
 from mpi4py import MPI
 
-from mpicoll.arrays import Buffer
+from mpicoll.buffers import Buffer, address, as_bytes
 from mpicoll.call import (
+    ALLGATHER,
     ALLREDUCE,
-    ALLTOALL,
     BROADCAST,
-    GATHER,
     REDUCE,
     REDUCE_SCATTER,
     REDUCTIONS,
     SCAN,
-    SCATTER,
 )
-from mpicoll.overlap import address
 from mpicoll.step import Program, Step
 from mpicoll.transports import grouped
+from mpicoll.transports.folds import fold_for
 from mpicoll.transports.interface import Messages, Transport
-from mpicoll.transports.mpi.folds import fold_for
 from mpicoll.transports.mpi.link import TRANSFER_TAG, WAVE_BYTES, Link, collective
 from mpicoll.transports.mpi.reductions import Reductions
 
-_NOTHING = np.empty(0, np.uint8)
 _SHORTEST_WAVE = 64 << 10
+# Short enough that a GPU's copies overlap the transfer of all but small messages.
+_LONGEST_WAVE = 4 << 20
 # Up to this many ranks, sending to each directly beats MPI's trees and rings.
 DIRECT_RANKS = 3
 
@@ -34,10 +32,10 @@ DIRECT_RANKS = 3
 class MpiTransport(Transport):
     def __init__(self, link: Link) -> None:
         super().__init__(link.rank, link.size)
-        self._link = link
+        self.link = link
         self._reductions = Reductions(link)
         # So that all of a wave's messages together are about WAVE_BYTES.
-        self._wave = max(WAVE_BYTES // link.size, _SHORTEST_WAVE)
+        self.wave = min(max(WAVE_BYTES // link.size, _SHORTEST_WAVE), _LONGEST_WAVE)
 
     def exchange(
         self,
@@ -48,13 +46,13 @@ class MpiTransport(Transport):
         in_place: bool = False,
         tag: int = TRANSFER_TAG,
     ) -> Program[None]:
-        wave = self._wave
+        wave = self.wave
         is_one_wave = not in_place and (copy is None or len(copy[0]) <= wave)
         for _, data in (*sends, *receives):
             if not 0 < len(data) <= wave:
                 is_one_wave = False
         if is_one_wave:
-            return self._link.trade(sends, receives, tag, copy)
+            return self.link.trade(sends, receives, tag, copy)
         return self._in_waves(sends, receives, copy, tag)
 
     def _in_waves(
@@ -65,9 +63,9 @@ class MpiTransport(Transport):
         longest = max(0 if copy is None else len(copy[0]), 0, *lengths)
         incoming = dict(receives)
         in_place = {p for p, data in sends if p in incoming and _is_same(data, incoming[p])}
-        for start in range(0, longest, self._wave):
-            part = slice(start, start + self._wave)
-            yield from self._link.trade(
+        for start in range(0, longest, self.wave):
+            part = slice(start, start + self.wave)
+            yield from self.link.trade(
                 [
                     (peer, data[part].copy() if peer in in_place else data[part])
                     for peer, data in sends
@@ -77,29 +75,20 @@ class MpiTransport(Transport):
                 tag,
                 None if copy is None else (copy[0][part], copy[1][part]),
             )
-            if start + self._wave < longest:
+            if start + self.wave < longest:
                 yield True
 
     def move(self, step: Step) -> Program[None]:
-        movement, root = step.movement, step.root
+        movement = step.movement
         if movement in REDUCTIONS:
             return self._reduce(step)
-        source, target = step.source, step.target
-        flat, rows = (step.block,), (self.size, step.block)
         if movement is BROADCAST:
-            return self._broadcast(_bytes(source, flat), _bytes(target, flat), root)
-        if movement is SCATTER:
-            return grouped.scatter(self, _bytes(source, rows), _bytes(target, flat), root)
-        pieces = _bytes(target, rows)
-        if movement is GATHER:
-            return grouped.gather(self, _bytes(source, flat), pieces, root)
-        if movement is ALLTOALL:
-            outgoing = _bytes(source, rows)
-            return grouped.alltoall(self, outgoing, pieces, in_place=_is_same(outgoing, pieces))
-        if self.size <= DIRECT_RANKS or pieces.size > WAVE_BYTES:
-            return grouped.allgather(self, _bytes(source, flat), pieces)
-        pieces[self.rank] = _bytes(source, flat)
-        return collective(self._link.comm.Iallgather, MPI.IN_PLACE, pieces)
+            return self._broadcast(as_bytes(step.source), as_bytes(step.target), step.root)
+        if movement is ALLGATHER and DIRECT_RANKS < self.size <= WAVE_BYTES // step.block:
+            pieces = as_bytes(step.target, (self.size, step.block))
+            pieces[self.rank] = as_bytes(step.source)
+            return collective(self.link.comm.Iallgather, MPI.IN_PLACE, pieces)
+        return grouped.move(self, step)
 
     def _broadcast(self, source: Buffer, target: Buffer, root: int) -> Program[None]:
         if self.size <= DIRECT_RANKS:
@@ -111,7 +100,7 @@ class MpiTransport(Transport):
             part = slice(start, start + WAVE_BYTES)
             if self.rank == root:
                 target[part] = source[part]
-            yield from collective(self._link.comm.Ibcast, target[part], root)
+            yield from collective(self.link.comm.Ibcast, target[part], root)
             yield True
 
     def _reduce(self, step: Step) -> Program[None]:
@@ -127,10 +116,6 @@ class MpiTransport(Transport):
             assert target is not None
             return self._reductions.reduce_scatter(fold, source, target)
         return self._reductions.scan(fold, source, target, inclusive=step.movement is SCAN)
-
-
-def _bytes(buffer: Buffer | None, shape: tuple[int, ...]) -> Buffer:
-    return _NOTHING if buffer is None else np.ndarray(shape, _NOTHING.dtype, buffer)
 
 
 def _is_same(a: Buffer, b: Buffer) -> bool:

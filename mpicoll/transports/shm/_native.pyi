@@ -9,6 +9,7 @@ from mpicoll.call import Kind
 DONE: int
 MOVING: int
 DIFFERENT: int
+ELSEWHERE: int
 NEEDS_TARGET: int
 
 class Channel:
@@ -16,6 +17,9 @@ class Channel:
 
     direct: bool
     label_key: int
+    @property
+    def met(self) -> int:
+        """After ELSEWHERE: the flags of all ranks."""
     @property
     def busy(self) -> bool: ...
     @property
@@ -34,23 +38,18 @@ class Channel:
     def call(self, kind: Kind, x: Any, out: Any, op: Any, root: Any, /) -> Any: ...
     def begin(
         self,
-        kind: int,
-        movement: int,
-        op: int,
-        root: int,
         label_key: int,
-        flags: int,
-        dtype_key: int,
-        shape: tuple[int, ...],
-        element_code: int,
-        type_number: int,
-        origin: int,
+        signature: tuple[Any, ...],
         source: NDArray[Any] | None,
         target: NDArray[Any] | None,
         block: int,
         /,
     ) -> None:
-        """Posts a step. The caller keeps its buffers alive."""
+        """Posts a step. The caller keeps its buffers alive.
+
+        The signature is kind, movement, op code, root, flags, dtype key, shape, element code, type
+        number and origin.
+        """
     def advance(self) -> int:
         """Takes the step as far as it will go in a few milliseconds, and returns its status."""
     def note(self) -> tuple[np.dtype[Any], tuple[int, ...], int]:

@@ -6,17 +6,13 @@ import os
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from mpicoll.errors import name_ranks
+from mpicoll.errors import raise_first_problem
 from mpicoll.step import Program
 from mpicoll.transports.interface import Meeting
 from mpicoll.transports.mpi.link import Link, allgather_objects
 
 if TYPE_CHECKING:
     from mpicoll.transports.shm._native import Channel
-
-
-class Unavailable(Exception):
-    """Raised on every rank alike, with the reason and its remedy."""
 
 
 def _usable_cores() -> set[int]:
@@ -39,12 +35,6 @@ def _attach(path: str, rank: int, size: int, crowded: bool) -> Channel:
         os.close(descriptor)
 
 
-def _raise_any(problems: list[str | None]) -> None:
-    if first := next(filter(None, problems), None):
-        ranks = [rank for rank, problem in enumerate(problems) if problem == first]
-        raise Unavailable(f"on {name_ranks(ranks)}, {first}")
-
-
 def open_meeting(link: Link) -> Program[Meeting]:
     folder = os.environ.get("MPICOLL_SHM_DIR") or "/dev/shm"
     path = os.path.join(folder, f"mpicoll-{os.getpid()}-{os.urandom(8).hex()}")
@@ -62,14 +52,14 @@ def open_meeting(link: Link) -> Program[Meeting]:
             problem = f"the segment cannot be made ({error.strerror}). {remedy}"
         offers = yield from allgather_objects(link.comm, (problem, path, _usable_cores()))
         problems, paths, cores = zip(*offers, strict=True)
-        _raise_any(list(problems))
+        raise_first_problem(problems, range(link.size))
 
         path = paths[0]
         try:
             channel = _attach(path, link.rank, link.size, len(set().union(*cores)) < link.size)
         except (OSError, ValueError) as error:
             problem = f"the segment cannot be reserved ({error}). {remedy}"
-        _raise_any((yield from allgather_objects(link.comm, problem)))
+        raise_first_problem((yield from allgather_objects(link.comm, problem)), range(link.size))
         return ShmMeeting(channel, link.size)
     finally:
         # All have attached or given up. Every rank tries, in case rank 0 dies first.

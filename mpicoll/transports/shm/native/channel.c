@@ -62,7 +62,7 @@ bool channel_is_behind(const struct channel *channel, int rank)
 }
 
 /* Symmetric in the ranks, so that all reach the same verdict. */
-static bool signatures_agree(const struct channel *channel)
+static bool signatures_agree(struct channel *channel)
 {
     const struct step *step = &channel->step;
     uint64_t flags = step->flags, data_key = step->data_key;
@@ -81,6 +81,7 @@ static bool signatures_agree(const struct channel *channel)
         data_key = post->data_key;
         sized = true;
     }
+    channel->met = flags;
     return !(flags & FAULTY) && (flags & (UNSIZED | NOTED)) != UNSIZED;
 }
 
@@ -98,6 +99,8 @@ enum status channel_advance(struct channel *channel)
     }
     if (channel->step.flags & UNSIZED)
         return NEEDS_TARGET;
+    if (channel->met & DEVICE)
+        return ELSEWHERE;
     if (channel->step.block != 0)
         rounds_read(channel);
     channel->published = false;

@@ -23,13 +23,14 @@ enum movement {
 };
 
 /* The flags of step.py. */
-enum { FAULTY = 1, UNSIZED = 2, NOTED = 4 };
+enum { FAULTY = 1, UNSIZED = 2, NOTED = 4, HOST = 8, DEVICE = 16 };
 
 enum status {
     DONE,
     BLOCKED,     /* waiting for a peer */
     MOVING,      /* a round finished; poll again */
     DIFFERENT,   /* the signatures differ; the step is over on every rank */
+    ELSEWHERE,   /* they agree, but some rank's array is on a GPU; the step is over */
     NEEDS_TARGET /* read the root's note and call channel_provide */
 };
 
@@ -94,6 +95,7 @@ struct channel {
     size_t rounds_done;
     int arrived; /* ranks below this have published the round */
     bool published, agreed;
+    uint64_t met; /* the flags of all ranks, once they agree */
     struct courier courier;
     const char **inputs; /* room for `size` pointers */
 };

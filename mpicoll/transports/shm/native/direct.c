@@ -145,6 +145,7 @@ static PyObject *prepare(Channel *self, const struct arguments *args)
     if (is_reduction(movement) &&
         !reducer_find(&step->reducer, (enum element)dtype->element, (enum op)op))
         return NULL;
+    step->flags = HOST;
     step->data_key = data_key(dtype->key, piece.shape, piece.ndim);
     step->block = piece_bytes(has_x ? args->x : args->out, &piece);
     step->source = sends ? data_of(args->x) : NULL;

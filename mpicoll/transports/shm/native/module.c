@@ -188,7 +188,7 @@ static PyObject *Channel_begin(Channel *self, PyObject *args)
     Py_ssize_t block;
     PyObject *dimensions;
     struct step step = {0};
-    if (!PyArg_ParseTuple(args, "iiiiKKKO!iiiO&O&n", &kind, &movement, &op, &root, &label_key,
+    if (!PyArg_ParseTuple(args, "K(iiiiKKO!iii)O&O&n", &label_key, &kind, &movement, &op, &root,
                           &flags, &dtype_key, &PyTuple_Type, &dimensions, &element, &type_number,
                           &origin, as_pointer, &step.source, as_pointer, &step.target, &block))
         return NULL;
@@ -225,7 +225,7 @@ static PyObject *Channel_advance(Channel *self, PyObject *unused)
     enum status status = channel_advance(&self->channel);
     if (status == MOVING && (status = poll_released(self, LINGER_NS)) == BLOCKED)
         status = MOVING;
-    self->busy = status != DONE && status != DIFFERENT;
+    self->busy = status != DONE && status != DIFFERENT && status != ELSEWHERE;
     return PyLong_FromLong(status);
 }
 
@@ -295,6 +295,7 @@ static PyMethodDef Channel_methods[] = {
 static PyMemberDef Channel_members[] = {
     {"direct", T_BOOL, offsetof(Channel, direct), 0, NULL},
     {"busy", T_BOOL, offsetof(Channel, busy), READONLY, NULL},
+    {"met", T_ULONGLONG, offsetof(Channel, channel.met), READONLY, NULL},
     {"label_key", T_ULONGLONG, offsetof(Channel, label_key), 0, NULL},
     {"direct_calls", T_ULONGLONG, offsetof(Channel, direct_calls), READONLY, NULL},
     {0},
@@ -363,6 +364,7 @@ PyMODINIT_FUNC PyInit__native(void)
                    PyModule_AddIntMacro(module, DONE) < 0 ||
                    PyModule_AddIntMacro(module, MOVING) < 0 ||
                    PyModule_AddIntMacro(module, DIFFERENT) < 0 ||
+                   PyModule_AddIntMacro(module, ELSEWHERE) < 0 ||
                    PyModule_AddIntMacro(module, NEEDS_TARGET) < 0))
         Py_CLEAR(module);
     return module;

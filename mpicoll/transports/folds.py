@@ -1,7 +1,7 @@
-"""Reduction arithmetic for the MPI transport.
+"""Reduction arithmetic, on NumPy's arrays or CuPy's.
 
-MPI's own ops drop NaN, lack several dtypes and need not give every rank the same bits, so NumPy
-does the arithmetic.
+MPI's and NCCL's own ops drop NaN and lack several dtypes, and MPI's need not give every rank the
+same bits.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from mpicoll.arrays import Buffer
+from mpicoll.buffers import Buffer
 from mpicoll.dtypes import Element
 
 UFUNCS: dict[str, np.ufunc] = {
@@ -44,13 +44,14 @@ def quietly(function: Callable[..., Any], *arguments: Any, **options: Any) -> An
 class Fold:
     """One op on one element type, over flat arrays. 16-bit floats accumulate in float32."""
 
-    def __init__(self, name: str, op: str) -> None:
+    def __init__(self, name: str, op: str, library: Any) -> None:
+        self._library = library
         self.widens = name in ("float16", "bfloat16")
         self._is_bfloat16 = name == "bfloat16"
         self.stored: np.dtype[Any] = np.dtype("uint16" if self._is_bfloat16 else name)
         self.accumulated: np.dtype[Any] = np.dtype("float32") if self.widens else self.stored
         self.is_mean = op == "mean"
-        self.ufunc = UFUNCS[op]
+        self.ufunc = getattr(library, UFUNCS[op].__name__)
         # A complex product is fused on some processors and not on others.
         self.is_repeatable = not (op == "prod" and self.stored.kind == "c")
 
@@ -60,10 +61,9 @@ class Fold:
     def widen(self, values: Buffer) -> Buffer:
         """The values as accumulators: a new array if the dtype differs, else the same one."""
         if self._is_bfloat16:
-            return np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
+            return (values.astype(np.uint32) << 16).view(np.float32)
         if self.widens:
-            wide: Buffer = quietly(values.astype, np.float32)
-            return wide
+            return quietly(values.astype, np.float32)
         return values
 
     def combine(self, left: Buffer, right: Buffer, out: Buffer) -> None:
@@ -71,25 +71,25 @@ class Fold:
 
     def average(self, totals: Buffer, count: int) -> None:
         if self.is_mean:
-            reals = totals.view(totals.real.dtype)
-            quietly(np.divide, reals, count, reals)
+            reals = totals.view(self.accumulated.char.lower())
+            quietly(self._library.divide, reals, count, reals)
 
     def store(self, totals: Buffer, out: Buffer) -> None:
         if self._is_bfloat16:
-            bits = totals.view(np.uint32)
+            bits, library = totals.view(np.uint32), self._library
             nearest_even = bits + (bits >> 16 & 1) + 0x7FFF
-            out[:] = np.where(np.isnan(totals), bits | 0x400000, nearest_even) >> 16
+            out[:] = library.where(library.isnan(totals), bits | 0x400000, nearest_even) >> 16
         elif self.widens:
-            quietly(np.copyto, out, totals)
+            quietly(self._library.copyto, out, totals)
         elif totals is not out:
             out[:] = totals
 
 
 @cache
-def _fold_named(name: str, op: str) -> Fold:
-    return Fold(name, op)
+def _fold_named(name: str, op: str, library: Any) -> Fold:
+    return Fold(name, op, library)
 
 
-def fold_for(element: Element, op: str | None) -> Fold:
+def fold_for(element: Element, op: str | None, library: Any = np) -> Fold:
     assert op is not None
-    return _fold_named(element.name, op)
+    return _fold_named(element.name, op, library)

@@ -1,0 +1,150 @@
+"""What each call asks of NCCL and of the GPU's memory, as the double records it."""
+
+import cupy
+import numpy as np
+import pytest
+import reference
+import scenarios
+from gpu_fixtures import double, late, needs_double, needs_nccl, neighbours
+from memories import fetch
+from scenarios import Habits, Scenario
+
+import mpicoll
+from mpicoll.transports import staged
+from mpicoll.transports.nccl import reductions, transport
+
+pytestmark = [pytest.mark.mpi(min_size=2), needs_double]
+
+TRANSFERS = ("allReduce", "reduce", "broadcast", "reduceScatter", "allGather", "send", "recv")
+
+
+def recorded(world, action):
+    world.connect()
+    cupy.cuda.get_current_stream().synchronize()
+    double.assert_clean()
+    double.reset()
+    action()
+    return double.nccl_calls(*TRANSFERS), double.counters()
+
+
+@needs_nccl
+@pytest.mark.parametrize(
+    ("call", "method"),
+    [
+        ("allreduce", "allReduce"),
+        ("reduce", "reduce"),
+        ("broadcast", "broadcast"),
+        ("allgather", "allGather"),
+        ("reduce_scatter", "reduceScatter"),
+    ],
+)
+def test_nccls_own_collectives(world, call, method):
+    x = cupy.zeros((world.size, 5), "f4")
+    calls, counters = recorded(world, lambda: getattr(world, call)(x))
+    assert [each.name for each in calls] == [method]
+    assert counters["device_to_host_bytes"] == counters["kernels"] == 0
+
+
+@needs_nccl
+@pytest.mark.parametrize("call", ["gather", "gather into a list", "gatherv"])
+def test_the_root_receives_straight_into_out_in_one_group(world, call):
+    x, whole = late(world.rank, 5), cupy.zeros((world.size, 5), "f4")
+    out = {"gather": whole, "gatherv": whole.reshape(-1)}.get(call, list(whole))
+    calls, counters = recorded(world, lambda: getattr(world, call.split()[0])(x, out=out))
+    assert {(each.depth, each.group) for each in calls} == {(1, calls[0].group)}
+    assert counters["device_allocations"] == counters["pinned_allocations"] == 0
+    if world.rank == 0:
+        assert [(each.name, each.arguments["buffer"]) for each in calls] == [
+            ("recv", row.data.ptr) for row in list(whole)[1:]
+        ]
+        assert fetch(whole)[:, 0].tolist() == list(range(world.size))
+    else:
+        assert [(each.name, each.arguments["buffer"]) for each in calls] == [("send", x.data.ptr)]
+
+
+@needs_nccl
+@pytest.mark.parametrize("connected", [True, False])
+def test_a_ring_carries_its_payload_over_nccl(world, connected):
+    with mpicoll.from_mpi(world.mpi_comm) as group:
+        if connected:
+            group.connect()
+        x, received = late(group.rank), []
+        group.sendrecv(x, *neighbours(group))
+        calls, counters = recorded(
+            world, lambda: received.append(group.sendrecv(x, *neighbours(group)))
+        )
+    assert sorted(each.name for each in calls) == ["recv", "send"]
+    assert counters["device_to_host_bytes"] == 0
+    assert (fetch(received[0]) == neighbours(world)[1]).all()
+
+
+def test_the_fallback_stages_chunks_in_bounded_pinned_memory(world):
+    x = cupy.zeros(5 * staged.CHUNK_BYTES, "u1") + 1
+    with mpicoll.from_mpi(world.mpi_comm, transport="mpi") as group:
+        calls, counters = recorded(group, lambda: group.allreduce(x, out=x))
+    assert calls == []
+    assert counters["device_to_host_copies"] == counters["host_to_device_copies"] == 5
+    assert counters["pageable_copies"] == 0
+    assert counters["pinned_allocations"] == 4
+    assert (fetch(x) == world.size).all()
+
+
+def test_the_fallback_fetches_a_chunk_while_the_one_before_travels(world, monkeypatch):
+    from mpicoll.transports.mpi.transport import MpiTransport
+
+    fetches_queued, move = [], MpiTransport.move
+
+    def noting(self, step):
+        fetches_queued.append(double.counters()["device_to_host_copies"])
+        return move(self, step)
+
+    x = cupy.zeros(4 * staged.CHUNK_BYTES, "u1")
+    with mpicoll.from_mpi(world.mpi_comm, transport="mpi") as group:
+        monkeypatch.setattr(MpiTransport, "move", noting)
+        recorded(group, lambda: group.allreduce(x, out=x))
+    assert fetches_queued == [2, 3, 4, 4]
+
+
+@pytest.mark.parametrize("everywhere", [True, False])
+def test_device_pointers_go_to_mpi_only_if_every_rank_says_so(world, monkeypatch, everywhere):
+    """This MPI would crash on them, so it gets the memory that the double hides behind each."""
+    handed = []
+
+    def fromaddress(pointer, length):
+        handed.append(pointer)
+        return double.bytes_behind(pointer, length)
+
+    monkeypatch.setenv("MPICOLL_CUDA_AWARE_MPI", "1" if everywhere or world.rank else "0")
+    monkeypatch.setattr(staged, "_at_address", fromaddress)
+    with mpicoll.from_mpi(world.mpi_comm, transport="mpi") as group:
+        x = late(group.rank)
+        assert fetch(group.allgather(x))[:, -1].tolist() == list(range(group.size))
+    assert (x.data.ptr in handed) if everywhere else handed == []
+
+
+@pytest.mark.parametrize("call", reference.CALLS)
+def test_chunk_boundaries(world, monkeypatch, call):
+    monkeypatch.setattr(reductions, "CHUNK_BYTES", 4096)
+    monkeypatch.setattr(transport, "IN_PLACE_BYTES", 4096)
+    monkeypatch.setattr(staged, "CHUNK_BYTES", 16384)
+    habits = (Habits(out="in place"), Habits(out="plain"))
+    for dtype, op, length in (("i2", "sum", 40_001), ("f4", "max", 2049), ("c8", "prod", 513)):
+        scenarios.run(world, Scenario(call, np.dtype(dtype), (length,), op, 1, 0, habits))
+
+
+def test_closed_groups_leave_no_communicator_and_no_memory(world):
+    def cycle():
+        with mpicoll.from_mpi(world.mpi_comm) as group:
+            group.allgatherv(late(1))
+        world.barrier()
+
+    def settled():
+        for _ in range(3):  # a group is freed once a later one has seen all its goodbyes
+            mpicoll.from_mpi(world.mpi_comm).close()
+        return len(double.live_communicators()), double.counters()["device_live_bytes"]
+
+    cycle()
+    before = settled()
+    for _ in range(4):
+        cycle()
+    assert settled() == before
