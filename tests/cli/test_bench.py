@@ -1,11 +1,13 @@
 import json
+import os
 
 import pytest
-from jobs import run_job, run_python, run_script
+from jobs import TESTS, run_job, run_python, run_script
 
 from mpicoll.cli import main
 
 QUICK = ["-n", "2", "-w", "1"]
+WITH_DOUBLE = os.pathsep.join([str(TESTS / "gpu/double"), os.environ.get("PYTHONPATH", "")])
 
 
 def test_alone_it_starts_ranks_and_writes_table_json_and_plot(tmp_path):
@@ -75,6 +77,25 @@ def test_bad_flags_are_refused_before_the_run(arguments, message, capsys):
         main(["bench", *arguments])
     assert caught.value.code == 2
     assert message in capsys.readouterr().err
+
+
+def test_on_the_gpu_double_beside_raw_nccl():
+    options = ["--device", "cuda", "--compare", "--per-rank", "64K", *QUICK, "--json"]
+    job = run_job(["-m", "mpicoll", "bench", *options], ranks=2, env={"PYTHONPATH": WITH_DOUBLE})
+    assert job.returncode == 0, job
+    assert "violation" not in job.stderr
+    document = json.loads(job.stdout)
+    assert (document["setting"]["transport"], document["setting"]["baseline"]) == ("nccl", "NCCL")
+    assert [(row["wrong"], row["baseline_us"] > 0) for row in document["results"]] == [
+        (0, True)
+    ] * 8
+
+
+def test_cuda_without_a_gpu_says_so():
+    env = {"PYTHONPATH": WITH_DOUBLE, "CUPY_DOUBLE_DRIVER_1": "0"}
+    job = run_job(["-m", "mpicoll", "bench", "--device", "cuda"], ranks=2, env=env)
+    assert job.returncode == 2, job
+    assert "which rank 1 cannot find" in job.stderr
 
 
 def test_a_bad_root_is_reported_once():

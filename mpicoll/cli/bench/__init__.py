@@ -63,7 +63,12 @@ def add_parser(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) 
         help=f"from {', '.join(COLLECTIVES)} (default: the first {len(DEFAULT_COLLECTIVES)})",
     )
     add("--ranks", type=run.rank_count, metavar="N", help="ranks to start (default: 2)")
-    add("--compare", action="store_true", help="time raw mpi4py in turn, and print the speed-up")
+    add(
+        "--compare",
+        action="store_true",
+        help="time raw mpi4py in turn (on cuda: raw NCCL and cupyx), and print the ratio",
+    )
+    add("--device", choices=("cpu", "cuda"), default="cpu", help="where the arrays are")
     add("--in-place", action="store_true", help="pass out=x, where the shapes allow it")
     add("--transport", choices=TRANSPORTS, help="as for mpicoll.init")
     add(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import importlib
 import platform
 import sys
 from typing import Any
@@ -13,13 +14,16 @@ import mpicoll
 from mpicoll.cli.bench import report
 from mpicoll.cli.bench.cases import COLLECTIVES, Collective
 from mpicoll.dtypes import OP_CODES, OPS, checked_op, element_of
+from mpicoll.errors import name_ranks
 from mpicoll.group import Group
 from mpicoll.launch.mpiexec import mpi_library
 
 
 def run_job(options: argparse.Namespace) -> int:
     world = mpicoll.init(**({"transport": options.transport} if options.transport else {}))
-    from mpicoll.cli.bench.measure import Cell, Method  # imports mpi4py.MPI
+    # These import mpi4py.MPI.
+    from mpicoll.cli.bench.measure import Cell, Method
+    from mpicoll.cli.bench.measure_cuda import CudaCell, release_baselines
 
     method = Method(
         np.dtype(options.datatype),
@@ -37,11 +41,16 @@ def run_job(options: argparse.Namespace) -> int:
             print(f"mpicoll bench: error: {problem}", file=sys.stderr)
         return 2
 
+    on_gpu = options.device == "cuda"
+    if on_gpu:
+        importlib.import_module("cupy").cuda.Device(world.device).use()
+        world.connect()
+
     grid = [(c, count) for c in collectives for count in _counts(c, world.size, options)]
     results = report.Results(_setting(world, options), len(grid), options, world.rank == 0)
     for collective, count in grid:
         results.announce(collective.name, count * method.dtype.itemsize)
-        cell = Cell(world, collective, count, method)
+        cell = (CudaCell if on_gpu else Cell)(world, collective, count, method)
         times = cell.time()
         size = cell.piece_bytes * collective.pieces(world.size)
         algbw = size / times["ours"] / 1e3
@@ -61,9 +70,12 @@ def run_job(options: argparse.Namespace) -> int:
                 wrong=cell.count_wrong() if method.check else None,
                 limit_us=times["limit"],
                 baseline_us=times.get("raw"),
+                cupyx_us=times.get("cupyx"),
                 speedup=times["raw"] / times["ours"] if "raw" in times else None,
             )
         )
+    del cell
+    release_baselines()
     return results.finish()
 
 
@@ -74,6 +86,12 @@ def _problem(
         return f"--ranks is {options.ranks}, but the launcher started {world.size}. Leave it away"
     if options.root >= world.size:
         return f"-r must be a rank from 0 to {world.size - 1}; got {options.root}"
+    if options.device == "cuda":
+        without = [
+            r for r, index in enumerate(world.allgather_object(world.device)) if index is None
+        ]
+        if without:
+            return f"--device cuda needs CuPy and a GPU, which {name_ranks(without)} cannot find"
     try:
         if any(collective.reduces for collective in collectives):
             checked_op(options.op, element_of(np.dtype(options.datatype)))
@@ -91,13 +109,21 @@ def _counts(collective: Collective, ranks: int, options: argparse.Namespace) -> 
 
 
 def _setting(world: Group, options: argparse.Namespace) -> dict[str, Any]:
+    where = {"device": "cpu", "transport": world.transport, "baseline": "mpi4py"}
+    if options.device == "cuda":
+        cupy = importlib.import_module("cupy")
+        where = {"device": "cuda", "transport": str(world.gpu_transport), "baseline": "NCCL"}
+        where["gpu"] = cupy.cuda.runtime.getDeviceProperties(world.device)["name"].decode()
+        where["cupy"] = cupy.__version__
+        if world.gpu_transport == "nccl":
+            where["nccl"] = str(importlib.import_module("cupy.cuda.nccl").get_version())
     return {
         "mpicoll": mpicoll.__version__,
         "mpi": str(mpi_library()),
         "thread_level": options.thread_level,
         "ranks": world.size,
         "nodes": int(world.allreduce(int(world.local_rank == 0))),
-        "transport": world.transport,
+        **where,
         "machine": platform.machine(),
         "python": platform.python_version(),
         "numpy": np.__version__,

@@ -66,9 +66,27 @@ class Cell:
             method.in_place and self._shape == out_shape
         )
         length = min(max(_RUN_BYTES // self.piece_bytes, 1), _LONGEST_RUN)
-        self._inputs = np.ones((length, *self._shape), method.dtype)
-        self._spare = np.ones(out_shape, method.dtype)
+        self._inputs = self._filled((length, *self._shape))
+        self._spare = self._filled(out_shape)
         self._calls = [(x, x if self.in_place else self._spare) for x in self._inputs]
+
+    @staticmethod
+    def _library() -> Any:
+        return np
+
+    def _settle(self) -> None:
+        """Waits for what the library has been asked to do."""
+
+    def _to_host(self, array: Any) -> Any:
+        return array
+
+    def _filled(self, shape: tuple[int, ...]) -> Any:
+        array = self._library().empty(shape, self._method.dtype)
+        array.fill(1)
+        return array
+
+    def _baselines(self) -> dict[str, Run]:
+        return {"raw": self._raw()} if has_baseline(self._collective, self._method) else {}
 
     def _ours(self) -> Run:
         # Four loops, because `**options` would cost a third of a small call.
@@ -121,17 +139,18 @@ class Cell:
         """One local add, or copy, that writes as many bytes as the result has."""
         spare = self._spare
         if self._collective.reduces:
-            other = np.ones_like(spare)
+            other = self._filled(spare.shape)
             pieces = [x[0] if self._collective.stacked_input else x for x in self._inputs]
             calls = [(x, other, x if self.in_place else spare) for x in pieces]
-            function: Callable[..., Any] = np.add
+            function: Callable[..., Any] = self._library().add
         else:
             pieces = [x[0] if x.ndim > spare.ndim else x for x in self._inputs]
-            calls, function = [(spare, x) for x in pieces], np.copyto  # type: ignore[misc]
+            calls, function = [(spare, x) for x in pieces], self._library().copyto
 
         def run() -> None:
             for positional in calls:
                 function(*positional)
+            self._settle()
 
         return run
 
@@ -139,8 +158,8 @@ class Cell:
         """Microseconds a call for each contestant: the median sample, on its slowest rank."""
         method, comm = self._method, self._world.mpi_comm
         runs = {"ours": self._ours(), "limit": self._limit()}
-        if method.compare and has_baseline(self._collective, method):
-            runs["raw"] = self._raw()
+        if method.compare:
+            runs |= self._baselines()
         samples = method.samples or int(np.clip(_BYTES_TO_TIME // self.piece_bytes, *_SAMPLES))
         order = list(enumerate(runs.values()))
         seconds = np.empty((len(runs), method.warmups + samples))
@@ -148,6 +167,7 @@ class Cell:
             # In turn, and each after each, so that noise and warm caches favour none.
             for index, run in order if sample % 2 else order[::-1]:
                 self._inputs.fill(sample % 2 + 1)
+                self._settle()
                 comm.Barrier()
                 start = perf_counter()
                 run()
@@ -167,14 +187,15 @@ class Cell:
             return (values % 2 if method.dtype == bool else values).astype(method.dtype)
 
         self._spare.fill(0)
-        self._inputs[:] = input_of(world.rank)
+        self._inputs[:] = self._library().asarray(input_of(world.rank))
         self._ours()()
         expected = self._collective.expected(
             input_of, world.rank, world.size, method.op, method.root
         )
-        result, wrong = self._calls[-1][1], 0
+        result, wrong = self._to_host(self._calls[-1][1]), 0
         if expected is not None:
-            tolerance = 2 * np.finfo(method.dtype).eps if method.op == "mean" else 0
+            # NCCL rounds each rank's share of a mean.
+            tolerance = world.size * np.finfo(method.dtype).eps if method.op == "mean" else 0
             same = np.isclose(result, expected, tolerance, 0) if tolerance else result == expected
             wrong = int(np.count_nonzero(~same))
         return int(world.allreduce(wrong))

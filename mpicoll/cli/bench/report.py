@@ -24,10 +24,14 @@ _COLUMNS = {
     "wrong": ("#wrong", "", 6, "d"),
     "limit_us": ("local", "(us)", 10, ".2f"),
 }
-_COMPARISON = {
-    "baseline_us": ("mpi4py", "(us)", 10, ".2f"),
-    "speedup": ("speed-up", "(x)", 8, ".2f"),
-}
+
+
+def _comparison_columns(setting: dict[str, Any]) -> dict[str, tuple[str, str, int, str]]:
+    cupyx = {"cupyx_us": ("cupyx", "(us)", 10, ".2f")} if setting["device"] == "cuda" else {}
+    return cupyx | {
+        "baseline_us": (setting["baseline"], "(us)", 10, ".2f"),
+        "speedup": ("speed-up", "(x)", 8, ".2f"),
+    }
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,7 @@ class Row:
     wrong: int | None
     limit_us: float
     baseline_us: float | None
+    cupyx_us: float | None
     speedup: float | None
 
 
@@ -56,10 +61,10 @@ class Results:
         self._setting, self._cells, self._options, self._speaks = setting, cells, options, speaks
         self._has_table = speaks and options.json != "-"
         self._on_terminal = self._has_table and (options.on_terminal or sys.stdout.isatty())
-        self._columns = _COLUMNS | (_COMPARISON if options.compare else {})
+        self._columns = _COLUMNS | (_comparison_columns(setting) if options.compare else {})
         self._rows: list[Row] = []
         self._print("# " + ", ".join(f"{name} {value}" for name, value in setting.items()))
-        self._print("# local: one np.add or copy that writes as many bytes as the result has")
+        self._print("# local: one add or copy that writes as many bytes as the result has")
 
     def _print(self, line: str) -> None:
         if self._has_table:
@@ -123,7 +128,8 @@ def _plot(rows: list[Row], setting: dict[str, Any], path: str) -> None:
     figure = Figure(figsize=(max(3.6 * across, 5), 3.2 * down), layout="constrained")
     lines = (
         ("mpicoll", "time_us", "o-"),
-        ("mpi4py", "baseline_us", "s-"),
+        (setting["baseline"], "baseline_us", "s-"),
+        ("cupyx.distributed", "cupyx_us", "^-"),
         ("local", "limit_us", "k:"),
     )
     for index, name in enumerate(names):
