@@ -1,5 +1,6 @@
 """What may be passed besides a plain array, and what comes back."""
 
+import time
 import tracemalloc
 
 import numpy as np
@@ -24,6 +25,21 @@ def test_a_scalar_gives_a_numpy_scalar(world, value, op, kind):
     for result in (world.allreduce(value, op=op), world.broadcast(only_on_root)):
         assert type(result) is kind
         assert result == value
+
+
+def test_scalars_in_every_call_and_with_a_late_rank(world):
+    rank, size = world.rank, world.size
+    for delay in (0, 0.01):
+        time.sleep(delay * (rank == 0))
+        total = world.allreduce(rank + 0.5)
+        assert (type(total), total) == (np.float64, size**2 / 2)
+    assert world.allgather(rank).tolist() == list(range(size))
+    assert world.exscan(np.int8(2)) == (2 * rank if rank else None)
+    out = np.zeros((), np.int64)
+    assert world.scan(1, out=out) is out
+    assert out == rank + 1
+    with pytest.raises(TypeError, match="Python objects"):
+        world.allreduce(2**70)
 
 
 def test_a_0d_array_stays_an_array(world):

@@ -1,4 +1,4 @@
-/* The fast path: a blocking call on plain contiguous NumPy arrays, without any Python.
+/* The fast path: a blocking call on a number or on contiguous NumPy arrays, without any Python.
  *
  * It takes only calls that are certainly valid, and posts exactly what the general path would, so
  * ranks may mix the two. All else goes to `general`. A step that does not end promptly goes to
@@ -213,20 +213,25 @@ static bool thread_is_waiting(Channel *self)
     return found != 0;
 }
 
-PyObject *direct_call(Channel *self, PyObject *const *argv, Py_ssize_t nargs)
+/* As `prepare`, for a number such as a loss. `*array` holds its value while the step runs. */
+static PyObject *prepare_number(Channel *self, struct arguments args, PyObject **array)
 {
-    if (nargs != 5 || !self->general) {
-        PyErr_SetString(PyExc_TypeError, "call(kind, x, out, op, root) needs a bound channel");
+    if (PyLong_AsLong(args.kind) == BROADCAST) /* whose note would have to say "scalar" */
         return NULL;
-    }
-    struct arguments args = {argv[0], argv[1], argv[2], argv[3], argv[4]};
-    PyObject *result = NULL;
-    if (self->direct && !self->busy && self->channel.segment &&
-        !channel_is_broken(&self->channel) && !thread_is_waiting(self))
-        result = prepare(self, &args);
-    if (!result)
-        return PyErr_Occurred() ? NULL : PyObject_Vectorcall(self->general, argv, 5, NULL);
+    args.x = *array = PyArray_FROM_O(args.x);
+    return *array ? prepare(self, &args) : NULL;
+}
 
+static bool is_number(PyObject *x)
+{
+    return !PyArray_CheckExact(x) && (PyFloat_CheckExact(x) || PyLong_CheckExact(x) ||
+                                      PyBool_Check(x) || PyArray_IsScalar(x, Number) ||
+                                      PyArray_IsScalar(x, Bool));
+}
+
+/* Runs the prepared step. Takes over the reference to `result`. */
+static PyObject *complete(Channel *self, const struct arguments *args, PyObject *result)
+{
     self->busy = true;
     self->direct_calls++;
     channel_begin(&self->channel);
@@ -243,9 +248,32 @@ PyObject *direct_call(Channel *self, PyObject *const *argv, Py_ssize_t nargs)
         return result;
     }
 
-    PyObject *rest[] = {args.kind, args.x, result, args.op, args.root};
+    PyObject *rest[] = {args->kind, args->x, result, args->op, args->root};
     Py_SETREF(result, PyObject_Vectorcall(self->resume, rest, 5, NULL));
     if (!result && self->busy)
         report_interruption(self);
+    return result;
+}
+
+PyObject *direct_call(Channel *self, PyObject *const *argv, Py_ssize_t nargs)
+{
+    if (nargs != 5 || !self->general) {
+        PyErr_SetString(PyExc_TypeError, "call(kind, x, out, op, root) needs a bound channel");
+        return NULL;
+    }
+    struct arguments args = {argv[0], argv[1], argv[2], argv[3], argv[4]};
+    PyObject *result = NULL, *number = NULL;
+    if (self->direct && !self->busy && self->channel.segment &&
+        !channel_is_broken(&self->channel) && !thread_is_waiting(self))
+        result = is_number(args.x) ? prepare_number(self, args, &number) : prepare(self, &args);
+    if (!result) {
+        Py_XDECREF(number);
+        return PyErr_Occurred() ? NULL : PyObject_Vectorcall(self->general, argv, 5, NULL);
+    }
+
+    result = complete(self, &args, result);
+    if (number && result && args.out == Py_None && PyArray_CheckExact(result))
+        result = PyArray_Return((PyArrayObject *)result);
+    Py_XDECREF(number);
     return result;
 }
