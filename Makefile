@@ -6,7 +6,7 @@ BIN = $(VENV)/bin
 NATIVE = mpicoll/transports/shm/native
 BUILD_INPUTS = pyproject.toml setup.py $(wildcard $(NATIVE)/*)
 
-.PHONY: demo test test-long lint bench clean
+.PHONY: demo test test-long test-cupy test-gpu lint bench clean
 
 demo: $(VENV)/with-examples
 	$(BIN)/mpicoll run -n 2 examples/kmeans.py $(DATA)
@@ -19,6 +19,15 @@ test-long: $(VENV)/with-test
 	TEST_LONG=1 $(BIN)/python -m pytest tests/test_long.py $(PYTEST_ARGS)
 	TEST_SANITIZER=thread $(BIN)/python -m pytest tests/native
 	TEST_SANITIZER=address $(BIN)/python -m pytest tests/native
+
+# Real CuPy, with no GPU: its NCCL binding runs over a stand-in library.
+test-cupy: .venv-cupy13/ready .venv-cupy14/ready
+	.venv-cupy13/bin/python -m pytest -m real_cupy tests/gpu
+	.venv-cupy14/bin/python -m pytest -m real_cupy tests/gpu
+
+# Uses the Python at hand, and needs no network.
+test-gpu:
+	PYTHON=$(PYTHON) bash tests/gpu/on_hardware.sh
 
 lint: $(VENV)/with-test $(VENV)/with-lint
 	$(BIN)/ruff check .
@@ -39,6 +48,14 @@ $(BIN)/python:
 
 $(VENV)/with-%: $(BUILD_INPUTS) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[$(MPI),$*]'
+	touch $@
+
+.venv-cupy13/ready: CUPY = 13.6.*
+.venv-cupy14/ready: CUPY = 14.*
+.venv-cupy%/ready: $(BUILD_INPUTS)
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --editable '.[mpich]' \
+	  pytest pytest-mpi hypothesis ml_dtypes 'cupy-cuda12x==$(CUPY)'
 	touch $@
 
 clean:

@@ -8,7 +8,8 @@ from jobs import TESTS, run_suite
 pytestmark = pytest.mark.skipif(not os.environ.get("TEST_LONG"), reason="run by make test-long")
 
 
-@pytest.mark.parametrize("transport", ["shm", "mpi"])
+# pytest-mpi skips any test that has the bare id "mpi".
+@pytest.mark.parametrize("transport", ["shm", "mpi"], ids="over-{}".format)
 def test_past_two_gibibytes(transport):
     run_suite(TESTS / "long/test_huge.py", ranks=2, env={"MPICOLL_TRANSPORT": transport})
 
