@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 import reference
 import scenarios
-from gpu_fixtures import double, late, needs_double, needs_nccl, neighbours
-from memories import fetch
+from gpu_fixtures import USES_NCCL, double, late, needs_double, needs_nccl, neighbours
+from memories import KINDS, fetch, own_kind, place
 from scenarios import Habits, Scenario
 
 import mpicoll
@@ -25,6 +25,14 @@ def recorded(world, action):
     double.reset()
     action()
     return double.nccl_calls(*TRANSFERS), double.counters()
+
+
+def test_the_suites_arrays_take_the_expected_route(world):
+    x = place(np.ones(5, "f4"))
+    calls, counters = recorded(world, lambda: world.allreduce(x))
+    on_nccl = USES_NCCL and "numpy" not in KINDS[: world.size]
+    assert [each.name for each in calls] == (["allReduce"] if on_nccl else [])
+    assert bool(counters["device_to_host_bytes"]) == (not on_nccl and own_kind() != "numpy")
 
 
 @needs_nccl
@@ -139,9 +147,9 @@ def test_closed_groups_leave_no_communicator_and_no_memory(world):
         world.barrier()
 
     def settled():
-        for _ in range(3):  # a group is freed once a later one has seen all its goodbyes
-            mpicoll.from_mpi(world.mpi_comm).close()
-        return len(double.live_communicators()), double.counters()["device_live_bytes"]
+        # A group is freed once a later one has seen all its goodbyes.
+        with mpicoll.from_mpi(world.mpi_comm):
+            return len(double.live_communicators()), double.counters()["device_live_bytes"]
 
     cycle()
     before = settled()

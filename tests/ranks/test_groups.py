@@ -183,9 +183,15 @@ def test_groups_come_and_go_without_leaks(world):
                 handles.add(group.mpi_comm.py2f())
         return handles
 
+    def in_use():
+        # A group's NCCL sockets close once a later group has seen all its goodbyes.
+        world.barrier()
+        with mpicoll.from_mpi(COMM):
+            gc.collect()
+            return len(os.listdir("/proc/self/fd")), len(segments_mapped())
+
     cycles(2)
-    before = len(os.listdir("/proc/self/fd")), len(segments_mapped())
+    before = in_use()
     handles = cycles(30)
-    gc.collect()
-    assert (len(os.listdir("/proc/self/fd")), len(segments_mapped())) == before
+    assert in_use() == before
     assert len(handles) < 20  # MPI hands out the freed ones again
