@@ -32,7 +32,7 @@ fetch() {
     "${download[@]}" --no-deps ml_dtypes # It needs only NumPy, which came with CuPy.
     mebibytes=$(du --apparent-size --total --block-size=1M "$WHEELS"/*.whl | tail -1 | cut -f1)
     echo "The wheels for Python $1 in $WHEELS take $mebibytes MiB."
-    ((mebibytes < MOST_WHEEL_MIB)) || die "that is not under $MOST_WHEEL_MIB MiB. Remove old wheels."
+    ((mebibytes < MOST_WHEEL_MIB)) || die "the limit is $MOST_WHEEL_MIB MiB. Remove old wheels."
 }
 
 count_gpus() {
@@ -201,7 +201,7 @@ PYTHON
     ranks=2 other_ranks=$MOST_RANKS as_rank=(as_own_host.py)
     export NCCL_NET=Socket NCCL_IB_DISABLE=1 NCCL_P2P_DISABLE=1 NCCL_SHM_DISABLE=1 \
         NCCL_NVLS_ENABLE=0 NCCL_MNNVL_ENABLE=0 NCCL_RAS_ENABLE=0 NCCL_MAX_CTAS=2
-    caveat=${caveat:-"The ranks took turns on one GPU, over sockets: the figures show no real speed."}
+    caveat=${caveat:-"Ranks took turns on one GPU, over sockets: the figures show no real speed."}
 fi
 export TEST_ARRAYS=cupy
 if "$PYTHON" -c 'import torch; assert torch.cuda.is_available()' 2>/dev/null; then
