@@ -16,7 +16,7 @@ from mpicoll.buffers import Buffer
 from mpicoll.dtypes import Element, Spec, element_of, numpy_dtype, spec_of
 from mpicoll.gpu import kinds
 from mpicoll.gpu.buffers import DeviceBuffer
-from mpicoll.gpu.device import DeviceChoice
+from mpicoll.gpu.device import DeviceChoice, is_cuda_started
 from mpicoll.gpu.work import DeviceWork
 from mpicoll.overlap import any_overlap, overlaps_itself
 
@@ -108,11 +108,11 @@ def _piece(stack: Buffer, index: int) -> Buffer:
 class Arrays:
     """The arrays of one call. It notes where they live, for the signature and the route."""
 
-    __slots__ = ("_choice", "on_device", "on_host", "work")
+    __slots__ = ("_choice", "is_pickle", "on_device", "on_host", "work")
 
     def __init__(self, choice: DeviceChoice) -> None:
         self._choice = choice
-        self.on_host = self.on_device = False
+        self.on_host = self.on_device = self.is_pickle = False
         self.work: DeviceWork | None = None
 
     def device_work(self) -> DeviceWork:
@@ -122,11 +122,13 @@ class Arrays:
 
     def expect_any_kind(self) -> None:
         """For a rank that passed no array, and may yet be sent a GPU's."""
+        if self.is_pickle:  # which needs no place in the launch order, and must not block it
+            return
         for library in _ORIGINS:
             if library in sys.modules:
                 work = self.device_work()
-                # Asking for a stream starts CUDA, so only once the group has used it.
-                if self._choice.settled and kinds.can_make(library, self._choice):
+                # Asking for a stream starts CUDA, so only once the process has used it.
+                if is_cuda_started() and kinds.can_make(library, self._choice):
                     kinds.remember_stream(library, work)
 
     def _uses(self, buffer: Buffer) -> None:

@@ -14,17 +14,9 @@ from typing import NamedTuple
 
 from mpi4py import MPI
 
+from mpicoll.cause import Cause
 from mpicoll.operation import Transfer
 from mpicoll.transports.mpi.link import abandon
-
-
-class Cause(NamedTuple):
-    """Why a group broke. Ranks pass it on unchanged, so all blame the same ones."""
-
-    text: str
-    remedy: str
-    ranks: tuple[int, ...]
-    is_timeout: bool = False
 
 
 class Goodbye(NamedTuple):

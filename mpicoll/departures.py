@@ -17,6 +17,7 @@ from mpicoll.errors import CollectiveError, name_ranks
 from mpicoll.launch import exits
 from mpicoll.schedule import Schedule
 from mpicoll.transports.mpi.link import release_abandoned
+from mpicoll.transports.nccl.connection import finish_aborts
 
 # A rank that only saw another's failure lets that one's traceback reach the screen first.
 _CULPRIT_FIRST_SECONDS = 1.0
@@ -157,6 +158,7 @@ def _leave_all() -> None:
         for member in _process.members:
             member.control.abandon()
             member.schedule.abort_transports()
+        finish_aborts()
 
 
 def _await_goodbyes() -> None:

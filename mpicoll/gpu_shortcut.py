@@ -12,7 +12,7 @@ from mpicoll.agreement import Agreement
 from mpicoll.arrays import Arrays
 from mpicoll.call import Call, Kind, Label
 from mpicoll.calls import fixed
-from mpicoll.errors import Refusal, TransportFailure
+from mpicoll.errors import name_call
 from mpicoll.gpu import order
 from mpicoll.gpu.kinds import CUPY
 from mpicoll.gpu.work import DeviceWork, landed
@@ -27,8 +27,8 @@ from mpicoll.transports.nccl.native import native_call
 
 _MOST_REMEMBERED = 1024
 _POLLS_BETWEEN_CHECKS = 64
-_NOT_READY = 600  # cudaErrorNotReady
 _PER_THREAD_STREAM = 2
+_ALIGNMENT = 15  # the low bits of an address that has to suit any dtype
 
 
 class _Plan(NamedTuple):
@@ -37,6 +37,7 @@ class _Plan(NamedTuple):
     method: str
     arguments: tuple[int, ...]
     source_bytes: int
+    result_shape: tuple[int, ...] | None  # None on a rank that gets no result
     target_bytes: int
 
 
@@ -48,57 +49,76 @@ class GpuShortcut:
         self._agreement, self._router, self._schedule = agreement, router, schedule
         self._general = general
         self._plans: dict[object, _Plan | None] = {}
+        self._cut_short: list[DeviceWork] = []
 
     def call(self, kind: Kind, x: Any, out: Any, op: Any, root: Any) -> Any:
         connection = self._router.connection
         if connection is None or busy_runners:
             return self._general(kind, x, out, op, root)
         gpu = connection.gpu
-        array_type = gpu.cupy.ndarray
+        cupy = gpu.cupy
         if not (
-            type(x) is array_type
-            and type(out) is array_type
+            type(x) is cupy.ndarray
+            and (out is None or type(out) is cupy.ndarray)
             and (op is None or type(op) is str)
             and type(root) is int
         ):
             return self._general(kind, x, out, op, root)
-        key = (kind, op, root, x.dtype, x.shape, x.strides)
-        key += (None,) if out is x else (out.dtype, out.shape, out.strides)  # type: ignore[assignment]
+        of_out = out is x if out is None or out is x else (out.dtype, out.shape, out.strides)
+        key = (kind, op, root, x.dtype, x.shape, x.strides, of_out)
         try:
             plan = self._plans[key]
         except KeyError:
             plan = self._learn(key, Call(kind, x, out, op, root), connection)
-        source, target = x.data, out.data
-        stream = gpu.cupy.cuda.get_current_stream(gpu.index)
-        handle, start, end = stream.ptr, source.ptr, target.ptr
+        stream, memory = cupy.cuda.get_current_stream(gpu.index), x.data
+        handle, source = stream.ptr, memory.ptr
         if (
             plan is None
-            or not source.device_id == target.device_id == gpu.runtime.getDevice() == gpu.index
-            or (start | end) & 15
-            or not (
-                start + plan.source_bytes <= end
-                or end + plan.target_bytes <= start
-                or (start == end and plan.source_bytes == plan.target_bytes)
-            )
+            or not memory.device_id == gpu.runtime.getDevice() == gpu.index
+            or source & _ALIGNMENT
             or handle == _PER_THREAD_STREAM
             or (handle and gpu.runtime.streamIsCapturing(handle))
         ):
             return self._general(kind, x, out, op, root)
-        call = (kind, x, out, op, root)
+
+        result, target = None, source
+        if plan.result_shape is not None and out is None:
+            try:
+                result = cupy.empty(plan.result_shape, x.dtype)
+            except MemoryError:
+                return self._general(kind, x, out, op, root)
+            target = result.data.ptr
+        elif plan.result_shape is not None:
+            result, memory = out, out.data
+            target = memory.ptr
+            is_apart = source + plan.source_bytes <= target or target + plan.target_bytes <= source
+            is_in_place = source == target and plan.source_bytes == plan.target_bytes
+            if (
+                not (is_apart or is_in_place)
+                or target & _ALIGNMENT
+                or memory.device_id != gpu.index
+            ):
+                return self._general(kind, x, out, op, root)
+
         if not order.join_if_empty(self):
-            return self._general(*call)
+            return self._general(kind, x, out, op, root)
         try:
-            self._schedule.run_collective(
-                kind, self._run(connection, plan, call, start, end, stream), 0
+            program = self._run(
+                connection, plan, (kind, x, result, op, root), source, target, stream
             )
+            # An aborted peer's kernel passes garbage on, whatever the size.
+            self._schedule.run_collective(kind, program, reads_peers_memory=True)
         finally:
+            # Only now, as the schedule has to say goodbye before it aborts the communicator.
+            while self._cut_short:
+                self._cut_short.pop().drain()
             order.leave(self)
-        return out
+        return result
 
     def _learn(self, key: object, call: Call, connection: Connection) -> _Plan | None:
-        """None unless the call is one of NCCL's own, with a result, straight on these arrays."""
+        """None unless the call is one of NCCL's own, straight on these arrays."""
         plan, agreement = None, self._agreement
-        if call.x.flags.c_contiguous and call.out.flags.c_contiguous:
+        if all(array is None or array.flags.c_contiguous for array in (call.x, call.out)):
             try:
                 arrays = Arrays(self._router.choice)
                 step = fixed.prepare(call, agreement.rank, agreement.size, self.label, arrays)
@@ -106,11 +126,12 @@ class GpuShortcut:
                 if is_from_signal_handler(fault):
                     raise
                 return None  # the general path meets the same fault, and tells the other ranks
-            native = native_call(connection.nccl, step)
-            if native is not None and step.block and step.target is not None:
+            native, target = native_call(connection.nccl, step), step.target
+            if native is not None and step.block:
                 step.source = step.target = step.output = step.arrays = None
-                name = f"{call.kind} on group {agreement.group!r}"
-                plan = _Plan(step, name, *native, call.x.nbytes, call.out.nbytes)
+                result = (None, 0) if target is None else (target.shape, target.nbytes)
+                name = name_call(str(call.kind), agreement.group)
+                plan = _Plan(step, name, *native, call.x.nbytes, *result)
         if len(self._plans) >= _MOST_REMEMBERED:
             self._plans.clear()
         self._plans[key] = plan
@@ -138,19 +159,16 @@ class GpuShortcut:
             finally:
                 del watchdog.inside[self]
             polls = 0
-            while status := gpu.query(handle):
-                if status != _NOT_READY:
-                    raise TransportFailure(f"CUDA reports error {status} on the stream")
+            while not gpu.is_idle(handle):
                 polls += 1
                 if polls % _POLLS_BETWEEN_CHECKS == 0:
                     connection.check()
                 yield False
             connection.check()
         except BaseException:
-            connection.abort()
             work = DeviceWork(self._router.choice)
             work.held, work.stream = [call, stream], handle
-            work.drain()
+            self._cut_short.append(work)
             raise
 
     def _take_the_long_road(
@@ -160,15 +178,12 @@ class GpuShortcut:
         agreement, arrays = self._agreement, Arrays(self._router.choice)
         work = arrays.device_work()
         work.streams_of[CUPY], work.turn = (stream, stream.ptr), self
-        work.call, work.deadline = f"{call.kind} on group {agreement.group!r}", deadline
+        work.call, work.deadline = name_call(str(call.kind), agreement.group), deadline
         try:
             step = fixed.prepare(call, agreement.rank, agreement.size, self.label, arrays)
             step.met = met
             yield from agreement.perform(step, verdict)
             yield from landed([work])
-        except Refusal:
-            raise
         except BaseException:
-            self._router.abort()
-            work.drain()
+            self._cut_short.append(work)
             raise

@@ -14,6 +14,8 @@ from mpicoll.gpu.buffers import DeviceBuffer, span
 
 
 def _bounds(array: Buffer) -> tuple[int, int]:
+    if type(array) is DeviceBuffer:
+        return array.bounds
     return span(address(array), array.shape, array.strides, array.itemsize)
 
 

@@ -14,12 +14,10 @@ from mpi4py import MPI
 
 from mpicoll import progress, settings
 from mpicoll.call import POINT_TO_POINT, Kind
-from mpicoll.control import Cause, Control
+from mpicoll.cause import REBUILD, Cause
+from mpicoll.control import Control
 from mpicoll.errors import (
-    CollectiveError,
-    CollectiveTimeout,
     GroupClosedError,
-    PeerError,
     Refusal,
     TransportFailure,
     name_call,
@@ -38,9 +36,6 @@ _WATCH_SECONDS = 5e-3
 _PATIENCE_SECONDS = 2e-3
 _POLLS_BEFORE_YIELDING = 12
 _POLLS_TO_CATCH_UP = 64
-# MPI copies a message of this size when it is sent, and never reads the sender's buffer later.
-_COPIED_AT_ONCE_BYTES = 1024
-_REBUILD = "The group is broken; mpicoll.init() on all ranks builds a fresh one"
 
 
 def _landing(operation: Operation) -> Program[Any]:
@@ -96,8 +91,7 @@ class Schedule:
     @property
     def is_own(self) -> bool:
         """Whether the group broke by this rank's doing."""
-        cause = self.cause
-        return cause is not None and cause.ranks == (self._control.rank,) and not cause.is_timeout
+        return self.cause is not None and self.cause.is_fault_of(self._control.rank)
 
     @property
     def _issued(self) -> int:
@@ -174,7 +168,7 @@ class Schedule:
             raise operation.error
         return operation.result
 
-    def run_collective(self, kind: Kind, program: Program[Any], block: int) -> None:
+    def run_collective(self, kind: Kind, program: Program[Any], reads_peers_memory: bool) -> None:
         """Runs a blocking collective, and spares it the queue if it is alone and ends promptly."""
         thread = get_ident()
         if self._main_thread_only or self._unqueued:
@@ -187,7 +181,7 @@ class Schedule:
             with self.lock:
                 self._unqueued = True
                 self._scheduled += 1
-                rest = self._poll_briefly(program, block)
+                rest = self._poll_briefly(program, reads_peers_memory)
                 if rest is None:
                     self._unqueued = False
                     return
@@ -201,7 +195,7 @@ class Schedule:
         finally:
             waiting_threads.discard(thread)
 
-    def _poll_briefly(self, program: Program[Any], block: int) -> Program[Any] | None:
+    def _poll_briefly(self, program: Program[Any], reads_peers_memory: bool) -> Program[Any] | None:
         """What is left of the program for the queue to see to, if anything."""
         polls, limit = 0, 0.0
         try:
@@ -215,7 +209,7 @@ class Schedule:
                         return program
         except (Refusal, MPI.Exception, MemoryError, TransportFailure) as error:
             return failing(error)
-        if block > _COPIED_AT_ONCE_BYTES:
+        if reads_peers_memory:
             self._control.poll(self._issued)  # as in _poll
         elif (now := monotonic()) > self._listen_at:
             self._listen_if_due(now)
@@ -254,7 +248,7 @@ class Schedule:
         except Refusal as refusal:
             error = refusal.error
         except (MPI.Exception, MemoryError, TransportFailure) as failure:
-            self._crash(failure)
+            self._transport_failed(failure)
             return True
         if not operation.launched and self._awaits_device(operation):
             operation.result, operation.error, operation.launched = result, error, True
@@ -271,6 +265,12 @@ class Schedule:
         else:
             self._finish(operation, result, error)
         return True
+
+    def _transport_failed(self, failure: Exception) -> None:
+        # A peer's abort shows here as NCCL's error. Its goodbye came first, and has the cause.
+        if isinstance(failure, TransportFailure):
+            self._catch_up()
+        self._crash(failure)
 
     def _awaits_device(self, operation: Operation) -> bool:
         """For its own work, or for that of an earlier collective, since they complete in order."""
@@ -316,16 +316,27 @@ class Schedule:
     def heed_goodbyes(self) -> None:
         """Breaks the group now if another rank has, though no call is pending."""
         with self.lock:
-            # MPI may take in one message a poll, and a goodbye comes behind its sender's others.
-            for _ in range(_POLLS_TO_CATCH_UP):
-                self._control.poll(self._issued)
-            causes = [bye.cause for bye in self._control.goodbyes.values() if bye.cause]
-            if causes and self.ended is None:
-                self._break(causes[0])
+            self._catch_up()
+
+    def _catch_up(self) -> None:
+        # MPI may take in one message a poll, and a goodbye comes behind its sender's others.
+        for _ in range(_POLLS_TO_CATCH_UP):
+            self._control.poll(self._issued)
+        causes = [bye.cause for bye in self._control.goodbyes.values() if bye.cause]
+        if causes and self.ended is None:
+            self._break(causes[0])
 
     def _watch_pending(self, now: float) -> None:
         self._watch_at = now + _WATCH_SECONDS
         self._listen_if_due(now)
+        try:
+            # One half of a sendrecv may have failed on the device while the other waits for it.
+            for work in (work for operation in self._messages for work in operation.works):
+                if work.check is not None:
+                    work.check()
+        except TransportFailure as failure:
+            self._transport_failed(failure)
+            return
         watch = self._watch
         cause = self._aborted() if self.abort_requested else None
         for operation in self._messages:
@@ -337,18 +348,16 @@ class Schedule:
         if cause:
             self._break(cause)
 
-    def _own_fault(self, text: str) -> Cause:
-        rank = self._control.rank
-        return Cause(f"rank {rank} {text}", f"See what rank {rank} printed", (rank,))
-
     def _aborted(self) -> Cause:
-        return self._own_fault("aborted the group")
+        return Cause.fault_of(self._control.rank, "aborted the group")
 
     def _crash(self, error: BaseException) -> None:
         if self.is_forked:  # what is pending is the parent's
             return
         if self.ended is None:
-            self._break(self._own_fault(f"was cut short in a call by {quote(error)}"))
+            self._break(
+                Cause.fault_of(self._control.rank, f"was cut short in a call by {quote(error)}")
+            )
         self._fail_pending()
 
     def interrupt(self, error: BaseException) -> None:
@@ -359,11 +368,15 @@ class Schedule:
         """Breaks the group; with `error`, because that was raised on this rank."""
         with self.lock:
             if self.ended is None:
-                self._break(self._own_fault(f"raised {quote(error)}") if error else self._aborted())
+                self._break(
+                    Cause.fault_of(self._control.rank, f"raised {quote(error)}")
+                    if error
+                    else self._aborted()
+                )
 
     def _break(self, cause: Cause) -> None:
         self.cause = cause
-        self._end(f"it broke when {cause.text}. mpicoll.init() on all ranks builds a fresh one")
+        self._end(f"it broke when {cause.text}. {REBUILD}")
         self._meeting.abandon()
         self._meeting.release()
         unfinished = len(self._collectives) or self._unqueued or self._fast_path.busy
@@ -380,17 +393,10 @@ class Schedule:
             if operation.done:  # a signal struck while it was being finished
                 self._finish(operation, operation.result, operation.error)
             else:
-                self._finish(operation, None, self._error_for(operation))
+                assert self.cause is not None
+                context = name_call(str(operation.kind), self.group)
+                self._finish(operation, None, self.cause.error(context, self._control.rank))
         busy_runners.pop(self, None)  # a signal may have struck before anything was queued
-
-    def _error_for(self, operation: Operation) -> CollectiveError:
-        cause = self.cause
-        assert cause is not None
-        context = name_call(str(operation.kind), self.group)
-        if self.is_own:
-            return GroupClosedError(f"{context}: {cause.text}. {_REBUILD}.", cause.ranks)
-        error_type = CollectiveTimeout if cause.is_timeout else PeerError
-        return error_type(f"{context}: {cause.text}. {cause.remedy}. {_REBUILD}.", cause.ranks)
 
     def _end(self, reason: str) -> None:
         self.ended = reason
@@ -409,7 +415,7 @@ class Schedule:
     def close_if_idle(self, manner: str) -> bool:
         with self.lock:
             if self.ended is None and self.is_idle:
-                self._end("it is closed. mpicoll.init() on all ranks builds a fresh one")
+                self._end(f"it is closed. {REBUILD}")
                 self._meeting.release()
                 self._control.say_goodbye(self._issued, None, manner)
             return self.ended is not None

@@ -20,6 +20,8 @@ from mpicoll.step import UNSIZED, Step
 from mpicoll.transports.interface import BlockingCall
 
 _MOST_REMEMBERED = 1024
+# MPI copies a message of this size when it is sent, and never reads the sender's buffer later.
+_COPIED_AT_ONCE_BYTES = 1024
 
 # A step without its buffers; whether it reads x; whether it has a result; the shape and dtype to
 # allocate for that, if there is no out.
@@ -67,7 +69,9 @@ class Shortcut:
         except MemoryError:
             return self._general(kind, x, out, op, root)
         step.source, step.target, step.label = x if reads else None, result, self.label
-        self._schedule.run_collective(kind, self._agreement.perform(step), step.block)
+        self._schedule.run_collective(
+            kind, self._agreement.perform(step), step.block > _COPIED_AT_ONCE_BYTES
+        )
         step.source = step.target = None
         self._known[key] = known
         return result

@@ -6,7 +6,8 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from mpicoll.control import Cause, Control
+from mpicoll.cause import Cause
+from mpicoll.control import Control
 from mpicoll.errors import logger, name_call, name_ranks
 from mpicoll.operation import Operation, Transfer
 from mpicoll.transports.interface import Meeting

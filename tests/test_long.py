@@ -15,7 +15,7 @@ def test_past_two_gibibytes(transport):
 
 
 @pytest.mark.parametrize(
-    ("ranks", "calls"), [(2, 500_000), (4, 300_000), ((1, 1), 100_000), ((2, 1), 100_000)], ids=str
+    ("ranks", "calls"), [(2, 700_000), (4, 100_000), ((1, 1), 150_000), ((2, 1), 50_000)], ids=str
 )
 def test_a_million_mixed_calls(ranks, calls):
     run_suite(TESTS / "long/test_soak.py", ranks=ranks, timeout=1800, env={"TEST_CALLS": calls})

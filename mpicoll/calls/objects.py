@@ -40,6 +40,7 @@ def unpickled(data: Buffer) -> Any:
 def start_broadcast(agreement: Agreement, call: Call, label: Label, arrays: Arrays) -> Program[Any]:
     is_root = agreement.rank == checked_rank(call.root, "root", agreement.size)
     data = pickled(call.x).copy() if is_root else None
+    arrays.is_pickle = True
     as_array = Call(BROADCAST, data, data, root=call.root)
     step = fixed.prepare(as_array, agreement.rank, agreement.size, label, arrays)
     step.kind = call.kind
@@ -71,6 +72,7 @@ def start_scatter(agreement: Agreement, call: Call, label: Label, arrays: Arrays
         if len(call.x) != size:
             raise ValueError(f"obj must have {size} items, one for each rank; got {len(call.x)}")
         pieces = [pickled(item, f"obj[{index}]") for index, item in enumerate(call.x)]
+    arrays.is_pickle = True
     program = ragged.start_scatter(agreement, replace(call, x=pieces), label, arrays)
 
     def run() -> Program[Any]:

@@ -30,6 +30,7 @@ from mpicoll.call import (
 )
 from mpicoll.dtypes import Spec, spec_of
 from mpicoll.overlap import any_in_place, apart_from, each_apart_from
+from mpicoll.progress import is_from_signal_handler
 from mpicoll.step import IN_PLACE, UNSIZED, Program, Step
 from mpicoll.transports import grouped
 from mpicoll.transports.interface import Transport
@@ -73,7 +74,9 @@ def _confirmed(
     step = Step(counting.kind, BARRIER, 0, counting.label)
     try:
         prepared = prepare(step)
-    except (ValueError, TypeError, MemoryError) as fault:
+    except Exception as fault:  # torch reports a full GPU as a RuntimeError
+        if is_from_signal_handler(fault):
+            raise
         yield from agreement.refuse(step.kind, step.label, fault)
         raise
     step.locate(arrays)

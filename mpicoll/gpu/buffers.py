@@ -74,6 +74,12 @@ class DeviceBuffer:
         aligned = self.pointer % gcd(self.itemsize, 16) == 0
         return Flags(contiguous, aligned, self.writeable)
 
+    @property
+    def bounds(self) -> tuple[int, int]:
+        if self._strides is None:
+            return self.pointer, self.pointer + self.nbytes
+        return span(self.pointer, self.shape, self._strides, self.itemsize)
+
     def as_bytes(self, shape: tuple[int, ...] | None = None) -> DeviceBuffer:
         return DeviceBuffer(self.work, self.stream, self.pointer, shape or (self.nbytes,))
 
@@ -111,7 +117,7 @@ class DeviceBuffer:
         cuda = gpu.cupy.cuda
         if self.nbytes == 0:
             return gpu.cupy.ndarray(shape, dtype)
-        low, high = span(self.pointer, self.shape, self.strides, self.itemsize)
+        low, high = self.bounds
         memory = cuda.UnownedMemory(low, high - low, self, gpu.index)
         return gpu.cupy.ndarray(
             shape, dtype, cuda.MemoryPointer(memory, self.pointer - low), strides

@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Iterator
-from contextlib import contextmanager
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+from mpicoll.errors import TransportFailure
+
 _LEGACY_STREAM, _PER_THREAD_STREAM = 1, 2
+_NOTHING_TO_DO = nullcontext()
+_NOT_READY = 600  # cudaErrorNotReady
 
 
 class NoGpu(Exception):
@@ -32,18 +37,20 @@ class Gpu:
         # All NCCL work runs on one stream, so that it has one order across all groups.
         self.nccl_stream = self.new_stream()
 
-    @contextmanager
-    def current(self) -> Iterator[None]:
+    def current(self) -> AbstractContextManager[None]:
         """Makes this the thread's device, for a while."""
         previous = self.runtime.getDevice()
-        if previous == self.index:
-            yield
-            return
+        return _NOTHING_TO_DO if previous == self.index else self._switched_from(previous)
+
+    @contextmanager
+    def _switched_from(self, previous: int) -> Iterator[None]:
         self.runtime.setDevice(self.index)
         try:
             yield
         finally:
-            self.runtime.setDevice(previous)
+            # Our own threads start on GPU 0, and since CUDA 12 going back makes a context there.
+            if not threading.current_thread().name.startswith("mpicoll-"):
+                self.runtime.setDevice(previous)
 
     @contextmanager
     def on(self, stream: int) -> Iterator[None]:
@@ -54,6 +61,9 @@ class Gpu:
             previous = cuda.get_current_stream()
             if stream == previous.ptr:
                 chosen = previous
+            elif stream == self.nccl_stream.ptr:
+                # CuPy's async allocator frees on this stream only while this object lives.
+                chosen = self.nccl_stream
             elif stream == 0:
                 chosen = cuda.Stream.null
             elif hasattr(cuda.Stream, "from_external"):
@@ -84,15 +94,25 @@ class Gpu:
             with self.current():
                 self.runtime.streamWaitEvent(later, event.ptr)
 
-    def query(self, stream: int) -> int:
-        """CUDA's status of the stream: 0 once it has run dry."""
-        if self.runtime.getDevice() == self.index:
-            return int(self.runtime.streamQuery(stream))
+    def is_idle(self, stream: int) -> bool:
+        return self._ask(self.runtime.streamQuery, stream)
+
+    def is_done(self, event: Any) -> bool:
+        """Not `event.done`, which takes a fault of the device for "not yet", for ever."""
+        return self._ask(self.runtime.eventQuery, event.ptr)
+
+    def _ask(self, query: Callable[[int], int], handle: int) -> bool:
         with self.current():
-            return int(self.runtime.streamQuery(stream))
+            status = query(handle)
+        if status not in (0, _NOT_READY):
+            raise TransportFailure(
+                f"CUDA reports error {status} on GPU {self.index}, perhaps from an earlier kernel "
+                "(CUDA_LAUNCH_BLOCKING=1 shows which)"
+            )
+        return status == 0
 
     def is_nccl_idle(self) -> bool:
-        return self.query(self.nccl_stream.ptr) == 0
+        return self.is_idle(self.nccl_stream.ptr)
 
 
 def portable_stream(handle: int) -> int:
@@ -105,12 +125,16 @@ def _gpu(cupy: Any, index: int) -> Gpu:
     return Gpu(cupy, index)
 
 
+def is_cuda_started() -> bool:
+    return _gpu.cache_info().currsize > 0
+
+
 class DeviceChoice:
     """A rank's GPU. It is settled at first use, so that host programs never touch CUDA."""
 
     def __init__(self, asked: int | None, local_rank: int) -> None:
         self.asked, self._local_rank = asked, local_rank
-        self.settled: Gpu | None = None
+        self._settled: Gpu | None = None
 
     def index(self) -> int:
         try:
@@ -129,7 +153,7 @@ class DeviceChoice:
         return self._local_rank % count if self.asked is None else self.asked
 
     def gpu(self) -> Gpu:
-        if self.settled is None:
+        if self._settled is None:
             index = self.index()
-            self.settled = _gpu(importlib.import_module("cupy"), index)
-        return self.settled
+            self._settled = _gpu(importlib.import_module("cupy"), index)
+        return self._settled

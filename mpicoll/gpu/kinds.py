@@ -147,7 +147,7 @@ def allocate(
     gpu, stream = work.gpu, remember_stream(library, work)
     if library == TORCH:
         torch = sys.modules[TORCH]
-        with torch.cuda.stream(work.streams_of[TORCH][0]):
+        with gpu.current(), torch.cuda.stream(work.streams_of[TORCH][0]):
             result = torch.empty(
                 shape, dtype=getattr(torch, element.name), device=f"cuda:{gpu.index}"
             )

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Generator, Iterable, Sequence
+from contextlib import suppress
 from math import gcd, prod
 from typing import Any
 
 import numpy as np
 
+from mpicoll.errors import TransportFailure
 from mpicoll.gpu import order
 from mpicoll.gpu.buffers import DeviceBuffer
 from mpicoll.gpu.device import DeviceChoice, Gpu
@@ -17,7 +19,7 @@ _DRAIN_SECONDS = 1.0
 _CHECK_SECONDS = 5e-3
 
 # Failed calls whose device work had not ended. They hold their memory until it has.
-_undrained: list[DeviceWork] = []
+_undrained: set[DeviceWork] = set()
 
 
 class DeviceWork:
@@ -86,7 +88,7 @@ class DeviceWork:
         return self._completion is not None
 
     def is_complete(self) -> bool:
-        if self._completion is not None and not self._completion.done:
+        if self._completion is not None and not self.gpu.is_done(self._completion):
             return False
         self.held.clear()
         return True
@@ -100,15 +102,20 @@ class DeviceWork:
 
     def drain(self) -> None:
         """After a failure: waits a little, so that nothing writes to `out` once the call raises."""
-        _undrained[:] = [work for work in _undrained if not work.is_complete()]
-        _undrained.append(self)
-        self.seal()
-        limit = time.monotonic() + _DRAIN_SECONDS / len(_undrained) ** 2
-        while time.monotonic() < limit:
-            if self.is_complete():
-                _undrained.remove(self)
-                return
-            time.sleep(1e-4)
+        # After a fault of the device every CUDA call fails, and the call has to end all the same.
+        with suppress(RuntimeError, TransportFailure):
+            try:
+                self.seal()
+            finally:
+                _undrained.add(self)
+                order.leave(self.turn)
+            _undrained.difference_update([w for w in _undrained.copy() if w.is_complete()])
+            limit = time.monotonic() + _DRAIN_SECONDS / max(len(_undrained), 1) ** 2
+            while time.monotonic() < limit:
+                if self.is_complete():
+                    _undrained.discard(self)
+                    return
+                time.sleep(1e-4)
 
 
 def landed(works: Sequence[DeviceWork]) -> Generator[bool, None, None]:

@@ -78,8 +78,8 @@ class StagedTransport(Transport):
         if self._cuda_aware and self._work is not None and not in_place:
             work = self._work
             # MPI knows nothing of streams, and beside running NCCL kernels it can deadlock.
-            yield from _wait(self._mark())
-            yield from _wait(work.gpu.mark(work.gpu.nccl_stream.ptr))
+            yield from self._wait(self._mark())
+            yield from self._wait(work.gpu.mark(work.gpu.nccl_stream.ptr))
             try:
                 for index in range(count):
                     yield from link.trade(
@@ -91,7 +91,7 @@ class StagedTransport(Transport):
         else:
             yield from self._pipeline(count, round_at)
         if copy is not None:
-            self.copy(*copy)
+            yield from self._copy_own(*copy)
 
     def move(self, step: Step) -> Program[None]:
         if step.movement is BROADCAST or step.movement in REDUCTIONS:
@@ -125,7 +125,12 @@ class StagedTransport(Transport):
 
         yield from self._pipeline(-(-step.block // chunk), round_at)
         if is_broadcast_root:
-            self.copy(as_bytes(step.target), as_bytes(step.source))
+            yield from self._copy_own(as_bytes(step.target), as_bytes(step.source))
+
+    def _copy_own(self, target: Buffer, source: Buffer) -> Program[None]:
+        self.copy(target, source)
+        if type(target) is not DeviceBuffer:  # the host may read it as soon as this returns
+            yield from self._wait(self._mark())
 
     def _pipeline(self, count: int, round_at: Callable[[int], Round]) -> Program[None]:
         def fetch(index: int) -> tuple[Round, HostBuffer, Any]:
@@ -138,13 +143,13 @@ class StagedTransport(Transport):
             return parts, outbox, self._mark()
 
         following = fetch(0)
-        yield from _wait(following[2])
+        yield from self._wait(following[2])
         for index in range(count):
             parts, outbox, fetched = following
             if index + 1 < count:
                 following = fetch(index + 1)
             # One stream does all copies, so this also waits for the last use of this round's inbox.
-            yield from _wait(fetched)
+            yield from self._wait(fetched)
             inbox = self._stage("in", index, parts.incoming)
             yield from parts.transfer(outbox, inbox)
             for data, piece in zip(parts.incoming, _split_like(inbox, parts.incoming), strict=True):
@@ -178,10 +183,9 @@ class StagedTransport(Transport):
         work = self._work
         return None if work is None or work.stream is None else work.gpu.mark(work.stream)
 
-
-def _wait(event: Any) -> Program[None]:
-    while event is not None and not event.done:
-        yield False
+    def _wait(self, event: Any) -> Program[None]:
+        while self._work is not None and not self._work.gpu.is_done(event):
+            yield False
 
 
 def _split_like(joined: HostBuffer, pieces: Sequence[Buffer]) -> list[HostBuffer]:

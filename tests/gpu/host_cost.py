@@ -56,6 +56,7 @@ def stand_in_for_cuda(rank):
     cupy.cuda.get_current_stream = cupy.cuda.stream.get_current_stream = lambda device=-1: stream
     runtime = cupy.cuda.runtime
     runtime.getDevice = runtime.streamQuery = int  # a C function that gives 0
+    runtime.eventQuery = int
     runtime.setDevice = runtime.eventRecord = runtime.streamWaitEvent = lambda *_: None
     runtime.getDeviceCount = lambda: 1
     runtime.deviceGetPCIBusId = lambda _: str(rank)

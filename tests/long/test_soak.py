@@ -14,7 +14,7 @@ import mpicoll
 pytestmark = pytest.mark.mpi
 
 CALLS = [call for call in reference.CALLS if call not in reference.RAGGED] + ["allgatherv"]
-LENGTHS = [1, 2, 4, 5, 60, 513, 1100] * 8 + [4100, 20_000, 70_000]
+LENGTHS = [1, 2, 4, 5, 60, 513, 1100] * 30 + [4100, 4100, 20_000, 70_000]
 
 
 def test_soak(world):

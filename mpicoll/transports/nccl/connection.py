@@ -9,8 +9,8 @@ import threading
 import time
 import warnings
 from collections import defaultdict
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,8 +23,13 @@ Allgather = Callable[[Any], Program[list[Any]]]
 
 _SHARED_GPUS_FROM = 23003  # the version that brought NCCL_MULTI_RANK_GPU_ENABLE
 _ASK_AGAIN_SECONDS = 0.02
+_ABORT_SECONDS = 0.25
 _STARTING = "starting"
 _DEBUG = "NCCL_DEBUG=INFO shows why"
+_ECHO = "NCCL_ERROR_REMOTE_ERROR"  # what a rank sees of another's failure
+_ROUNDS_FOR_THE_CAUSE = 25
+
+_aborting: set[threading.Thread] = set()
 
 
 class Party(NamedTuple):
@@ -61,12 +66,40 @@ class Connection:
         comm, self.comm = self.comm, None
         if comm is None:
             return
-        watchdog.inside[self] = "aborting a communicator", time.monotonic() + 30
-        try:
+
+        def run() -> None:
             with suppress(Exception), self.gpu.current():
                 comm.abort()
-        finally:
-            del watchdog.inside[self]
+            _aborting.discard(thread)
+
+        # NCCL then waits for the device, where another communicator's kernel may be stuck until
+        # this very thread goes on to abort that one too.
+        thread = threading.Thread(target=run, name="mpicoll-abort", daemon=True)
+        _aborting.add(thread)
+        try:
+            thread.start()
+        except RuntimeError:  # the interpreter is exiting
+            with _watched():
+                run()
+        else:
+            thread.join(_ABORT_SECONDS)
+
+
+@contextmanager
+def _watched() -> Iterator[None]:
+    key = object()
+    watchdog.inside[key] = "aborting a communicator", time.monotonic() + 30
+    try:
+        yield
+    finally:
+        del watchdog.inside[key]
+
+
+def finish_aborts() -> None:
+    """At exit, so that CUDA is not unloaded under a thread that is inside NCCL."""
+    with _watched():
+        for thread in filter(threading.Thread.is_alive, _aborting.copy()):
+            thread.join()
 
 
 def failure(error: Exception) -> TransportFailure:
@@ -174,7 +207,7 @@ class _Start:
                 self.connection.check()
             except TransportFailure as error:
                 self._problem = f"NCCL fails its first collective: {error}"
-        return self._problem or (None if self._warmed_up.done else _STARTING)
+        return self._problem or (None if self._gpu.is_done(self._warmed_up) else _STARTING)
 
     def give_up(self) -> None:
         """If the thread is still inside NCCL, it aborts the communicator when it comes out."""
@@ -202,13 +235,20 @@ def connect(choice: DeviceChoice, party: Party) -> Program[Connection]:
 
     watchdog.start()
     start = _Start(choice.gpu(), party, unique_id)
+    rounds_of_echoes = 0
     try:
         while True:
             ask_at = time.monotonic() + _ASK_AGAIN_SECONDS
             while start.state() == _STARTING and time.monotonic() < ask_at:
                 yield False
             states = yield from party.allgather(start.state())
-            raise_first_problem([None if s == _STARTING else s for s in states], party.members)
+            problems = [None if s == _STARTING else s for s in states]
+            raise_first_problem(
+                [p if _ECHO not in str(p) else None for p in problems], party.members
+            )
+            rounds_of_echoes += any(problems)
+            if _STARTING not in states or rounds_of_echoes > _ROUNDS_FOR_THE_CAUSE:
+                raise_first_problem(problems, party.members)
             if not any(states):
                 assert start.connection is not None
                 return start.connection

@@ -111,7 +111,7 @@ class NcclTransport(Transport):
 
     def move(self, step: Step) -> Program[None]:
         if call := native_call(self.nccl, step):
-            # NCCL ignores the buffer that a rank does not have, but checks that it is one.
+            # NCCL ignores the buffer that a rank has no use for.
             source = step.target if step.source is None else step.source
             target = source if step.target is None else step.target
             self.launch(call, source.pointer, target.pointer)

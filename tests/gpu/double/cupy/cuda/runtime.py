@@ -80,6 +80,10 @@ def streamQuery(stream):
         return error.status
 
 
+def eventQuery(event):
+    return 0 if _streams.event_done(_c.intptr_t(event)) else _NOT_READY
+
+
 def streamSynchronize(stream):
     _streams.synchronize_stream(_c.intptr_t(stream))
 

@@ -1,0 +1,32 @@
+"""Why a group broke, and the error that this gives on each rank."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from mpicoll.errors import CollectiveError, CollectiveTimeout, GroupClosedError, PeerError
+
+REBUILD = "mpicoll.init() on all ranks builds a fresh one"
+
+
+class Cause(NamedTuple):
+    """Ranks pass it on unchanged, so all blame the same ones."""
+
+    text: str
+    remedy: str
+    ranks: tuple[int, ...]
+    is_timeout: bool = False
+
+    @classmethod
+    def fault_of(cls, rank: int, deed: str) -> Cause:
+        return cls(f"rank {rank} {deed}", f"See what rank {rank} printed", (rank,))
+
+    def is_fault_of(self, rank: int) -> bool:
+        return self.ranks == (rank,) and not self.is_timeout
+
+    def error(self, context: str, rank: int) -> CollectiveError:
+        state = f"The group is broken; {REBUILD}."
+        if self.is_fault_of(rank):
+            return GroupClosedError(f"{context}: {self.text}. {state}", self.ranks)
+        error_type = CollectiveTimeout if self.is_timeout else PeerError
+        return error_type(f"{context}: {self.text}. {self.remedy}. {state}", self.ranks)
