@@ -25,8 +25,13 @@ signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell may have it 
 cupy.cuda.Device(rank).use()
 stream = cupy.cuda.Stream(non_blocking=True).use()
 
+class ByInterface:
+    """Not a CuPy array, so the short path declines it."""
+    def __init__(self, array):
+        self.array, self.__cuda_array_interface__ = array, array.__cuda_array_interface__
+
 ALLREDUCES = {
-    "general": lambda: world.allreduce(x),
+    "general": lambda: world.allreduce(ByInterface(x)),
     "repeated": lambda: world.allreduce(x, out=out),
     "nonblocking": lambda: world.iallreduce(x, out=out).wait(),
 }
@@ -56,7 +61,8 @@ def each_path(calls, warm=True):
         yield path, call
         with raises(GroupClosedError):
             call()
-        assert double.live_communicators() == []
+        while double.live_communicators():  # The abort runs on a thread of its own.
+            time.sleep(0.002)
         cupy.cuda.runtime.deviceSynchronize()
         double.assert_clean()
         MPI.COMM_WORLD.Barrier()
@@ -185,6 +191,7 @@ def test_buffers_outlive_a_timeout_while_the_device_is_still_busy():
                 others = [cupy.zeros((size, 500), "f4") + 7 for _ in range(4)]
             cupy.cuda.runtime.deviceSynchronize()
             assert all((other.get() == 7).all() for other in others)
+            x, out = others[:2]
         """,
         ranks=2,
     )
