@@ -16,16 +16,16 @@ from mpicoll.errors import name_call
 from mpicoll.gpu import order
 from mpicoll.gpu.kinds import CUPY
 from mpicoll.gpu.work import DeviceWork, landed
-from mpicoll.progress import busy_runners, is_from_signal_handler
+from mpicoll.progress import busy_runners
 from mpicoll.routing import Router
 from mpicoll.schedule import Schedule
+from mpicoll.shortcut import MOST_REMEMBERED, plain_step
 from mpicoll.step import AGREED, DEVICE, Program, Step, Verdict
 from mpicoll.transports.interface import BlockingCall
 from mpicoll.transports.nccl import watchdog
 from mpicoll.transports.nccl.connection import Connection, failure
 from mpicoll.transports.nccl.native import native_call
 
-_MOST_REMEMBERED = 1024
 _POLLS_BETWEEN_CHECKS = 64
 _PER_THREAD_STREAM = 2
 _ALIGNMENT = 15  # the low bits of an address that has to suit any dtype
@@ -117,22 +117,13 @@ class GpuShortcut:
 
     def _learn(self, key: object, call: Call, connection: Connection) -> _Plan | None:
         """None unless the call is one of NCCL's own, straight on these arrays."""
-        plan, agreement = None, self._agreement
-        if all(array is None or array.flags.c_contiguous for array in (call.x, call.out)):
-            try:
-                arrays = Arrays(self._router.choice)
-                step = fixed.prepare(call, agreement.rank, agreement.size, self.label, arrays)
-            except Exception as fault:
-                if is_from_signal_handler(fault):
-                    raise
-                return None  # the general path meets the same fault, and tells the other ranks
-            native, target = native_call(connection.nccl, step), step.target
-            if native is not None and step.block:
-                step.source = step.target = step.output = step.arrays = None
-                result = (None, 0) if target is None else (target.shape, target.nbytes)
-                name = name_call(str(call.kind), agreement.group)
-                plan = _Plan(step, name, *native, call.x.nbytes, *result)
-        if len(self._plans) >= _MOST_REMEMBERED:
+        plan, step = None, plain_step(self._agreement, call, self.label)
+        if step is not None and step.block and (native := native_call(connection.nccl, step)):
+            result = (None, 0) if step.target is None else (step.target.shape, step.target.nbytes)
+            step.source = step.target = step.output = step.arrays = None
+            name = name_call(str(call.kind), self._agreement.group)
+            plan = _Plan(step, name, *native, call.x.nbytes, *result)
+        if len(self._plans) >= MOST_REMEMBERED:
             self._plans.clear()
         self._plans[key] = plan
         return plan

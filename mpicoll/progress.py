@@ -21,7 +21,8 @@ T = TypeVar("T")
 # A wait that sees no progress spins, then yields, then sleeps for a share of the time it has
 # waited. So a long wait costs little processor time, and waking adds little to any wait.
 _SPIN_SECONDS = 20e-6
-_YIELD_SECONDS = 2e-3
+_YIELD_SECONDS = 20e-3  # longer than a wave of a large transfer, whose progress MPI does not show
+_BACKGROUND_YIELD_SECONDS = 2e-3  # it shares a core with the program
 _SLEEP_SHARE = 1 / 16
 _LONGEST_SLEEP = 4e-3
 
@@ -36,9 +37,9 @@ waiting_threads: set[int] = set()
 due_callbacks: deque[Callable[[], object]] = deque()
 
 
-def rest(idle: float) -> None:
+def rest(idle: float, sleep_after: float = _YIELD_SECONDS) -> None:
     """Gives way, after `idle` seconds without progress."""
-    if idle > _YIELD_SECONDS:
+    if idle > sleep_after:
         sleep(min(idle * _SLEEP_SHARE, _LONGEST_SLEEP))
     elif idle > _SPIN_SECONDS:
         os.sched_yield()
@@ -175,7 +176,7 @@ class _Background:
             if busy_runners and not waiting_threads:
                 if self._guarded(advance_all):
                     moved_at = monotonic()
-                rest(monotonic() - moved_at)
+                rest(monotonic() - moved_at, _BACKGROUND_YIELD_SECONDS)
                 active_at = now
             elif now - active_at < _ALERT_SECONDS:
                 sleep(_NAP_SECONDS)

@@ -31,6 +31,8 @@ from mpicoll.step import Program, failing
 from mpicoll.transports.interface import Meeting
 from mpicoll.watch import Watch
 
+_is_thread_main = MPI.Is_thread_main
+
 _WATCH_SECONDS = 5e-3
 # A blocking call is polled for this long before it is queued and watched like any other.
 _PATIENCE_SECONDS = 2e-3
@@ -108,7 +110,7 @@ class Schedule:
 
     def check_free(self) -> None:
         """Raises, with the group unharmed, if this thread may not make a call now."""
-        if self._main_thread_only and not MPI.Is_thread_main():
+        if self._main_thread_only and not _is_thread_main():
             raise RuntimeError(
                 "MPI was started for its main thread only. Make the call there, or set "
                 'mpi4py.rc.thread_level = "multiple" before MPI starts'
@@ -171,7 +173,7 @@ class Schedule:
     def run_collective(self, kind: Kind, program: Program[Any], reads_peers_memory: bool) -> None:
         """Runs a blocking collective, and spares it the queue if it is alone and ends promptly."""
         thread = get_ident()
-        if self._main_thread_only or self._unqueued:
+        if self._unqueued or (self._main_thread_only and not _is_thread_main()):
             self.check_free()
         if busy_runners or self.ended or thread in waiting_threads:
             self.complete(Operation(kind, program, self))

@@ -19,13 +19,26 @@ from mpicoll.schedule import Schedule
 from mpicoll.step import UNSIZED, Step
 from mpicoll.transports.interface import BlockingCall
 
-_MOST_REMEMBERED = 1024
+MOST_REMEMBERED = 1024
 # MPI copies a message of this size when it is sent, and never reads the sender's buffer later.
 _COPIED_AT_ONCE_BYTES = 1024
 
 # A step without its buffers; whether it reads x; whether it has a result; the shape and dtype to
 # allocate for that, if there is no out.
 _Known = tuple[Step, bool, bool, Any]
+
+
+def plain_step(agreement: Agreement, call: Call, label: Label) -> Step | None:
+    """The step of a valid call on contiguous arrays, else None."""
+    if not all(array is None or array.flags.c_contiguous for array in (call.x, call.out)):
+        return None
+    try:
+        arrays = Arrays(agreement.router.choice)
+        return fixed.prepare(call, agreement.rank, agreement.size, label, arrays)
+    except Exception as fault:
+        if is_from_signal_handler(fault):
+            raise
+        return None  # the general path meets the same fault, and tells the other ranks
 
 
 class Shortcut:
@@ -78,17 +91,9 @@ class Shortcut:
 
     def _learn(self, call: Call) -> _Known | None:
         """None for a call that is invalid, or needs a copy, or takes its shape from the root."""
-        for array in (call.x, call.out):
-            if array is not None and not (array.flags.c_contiguous and array.flags.aligned):
-                return None
-        try:
-            agreement = self._agreement
-            arrays = Arrays(agreement.router.choice)
-            step = fixed.prepare(call, agreement.rank, agreement.size, self.label, arrays)
-        except Exception as fault:
-            if is_from_signal_handler(fault):
-                raise
-            return None  # the general path meets the same fault, and tells the other ranks
+        step = plain_step(self._agreement, call, self.label)
+        if step is None:
+            return None
         source, target = step.source, step.target
         if (
             step.flags & UNSIZED
@@ -96,7 +101,7 @@ class Shortcut:
             or (target is not None and call.out is not None and target is not call.out)
         ):
             return None
-        if len(self._known) >= _MOST_REMEMBERED:
+        if len(self._known) >= MOST_REMEMBERED:
             self._known.clear()
         step.output = None
         allocation = None if target is None else (target.shape, target.dtype)

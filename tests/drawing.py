@@ -23,7 +23,7 @@ def small_thresholds(size):
 
 def large_thresholds(size):
     native = {512 * KIB, 256 * KIB, 8192 * KIB, 8192 * KIB // size}
-    return sorted(native | {CHUNK_BYTES, WAVE_BYTES // size})
+    return sorted(native | {CHUNK_BYTES, WAVE_BYTES // size, WAVE_BYTES // (size - 1 or 1)})
 
 
 @st.composite

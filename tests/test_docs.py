@@ -4,7 +4,6 @@ import os
 import re
 
 import pytest
-
 from jobs import TESTS, run_script
 
 PAGES = [TESTS.parent / "README.md", *sorted(TESTS.parent.glob("docs/*.md"))]

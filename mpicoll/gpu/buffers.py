@@ -3,14 +3,30 @@
 from __future__ import annotations
 
 from math import gcd, prod
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-if TYPE_CHECKING:
-    from mpicoll.gpu.work import DeviceWork
+from mpicoll.gpu.device import Gpu
 
 _BYTE = np.dtype(np.uint8)
+
+
+class Holder(Protocol):
+    """The call that a buffer belongs to: a DeviceWork."""
+
+    stream: int | None
+
+    @property
+    def gpu(self) -> Gpu: ...
+
+    def depend_on(self, stream: int) -> None: ...
+
+    def scratch(
+        self, shape: tuple[int, ...], dtype: np.dtype[Any], stream: int
+    ) -> DeviceBuffer: ...
+
+    def assign(self, target: DeviceBuffer, source: DeviceBuffer, stream: int) -> None: ...
 
 
 class Flags(NamedTuple):
@@ -42,7 +58,7 @@ class DeviceBuffer:
 
     def __init__(
         self,
-        work: DeviceWork,
+        work: Holder,
         stream: int,
         pointer: int,
         shape: tuple[int, ...],

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextvars
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -39,6 +39,15 @@ def quietly(function: Callable[..., Any], *arguments: Any, **options: Any) -> An
         return _QUIET.copy().run(function, *arguments, **options)
     with np.errstate(all="ignore"):
         return function(*arguments, **options)
+
+
+def bound_quietly(
+    function: Callable[..., Any], *arguments: Any, **options: Any
+) -> Callable[[], Any]:
+    """`quietly` with no Python left in it, for one caller at a time to repeat."""
+    if _HAS_CONTEXT:
+        return partial(_QUIET.copy().run, function, *arguments, **options)
+    return partial(quietly, function, *arguments, **options)
 
 
 class Fold:

@@ -56,8 +56,8 @@ class StagedTransport(Transport):
         in_place: bool = False,
         tag: int = TRANSFER_TAG,
     ) -> Program[None]:
-        """Cuts messages as the host transport does, so that either may be at the other end."""
-        link, wave = self._host.link, self._host.wave
+        """Cuts a point-to-point message as the host transport at its other end would."""
+        link, wave = self._host.link, self._host.short_wave
         longest = max([len(data) for _, data in (*sends, *receives)], default=0)
 
         def parts(messages: Messages, index: int) -> Messages:

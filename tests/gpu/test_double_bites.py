@@ -17,7 +17,7 @@ MISTAKES = {
         "test_streams.py::test_a_call_follows_the_callers_stream_and_ends_with_the_device[False]",
     ),
     "a groupEnd": (
-        "transports/nccl/transport.py",
+        "transports/nccl/launcher.py",
         "nccl.groupEnd()",
         "test_routes.py::test_the_root_receives_straight_into_out_in_one_group[gather]",
     ),

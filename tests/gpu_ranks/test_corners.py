@@ -68,21 +68,25 @@ def test_the_background_thread_selects_no_other_gpu(group, monkeypatch):
 
 @needs_double
 @needs_nccl
+@pytest.mark.parametrize("blocking", [False, True])
 @pytest.mark.parametrize("everything_fails", [False, True])
-def test_a_fault_of_the_device_fails_the_call_at_once(world, group, monkeypatch, everything_fails):
+def test_a_fault_of_the_device_fails_the_call_at_once(
+    group, monkeypatch, everything_fails, blocking
+):
     def fail(*_):
         raise cupy.cuda.runtime.CUDARuntimeError(ILLEGAL_ADDRESS)
 
     def launch_and_fault(*_):
         patch.setattr(cupy.cuda.Event, "done", False)
-        patch.setattr(cupy.cuda.runtime, "eventQuery", lambda _: ILLEGAL_ADDRESS, raising=False)
+        for query in ("eventQuery", "streamQuery"):
+            patch.setattr(cupy.cuda.runtime, query, lambda _: ILLEGAL_ADDRESS)
         if everything_fails:
             patch.setattr(cupy.cuda.runtime, "eventRecord", fail)
 
     Communicator(group, allReduce=launch_and_fault)
     x = late(1)
     with monkeypatch.context() as patch, pytest.raises(RuntimeError) as caught:
-        group.allreduce(x)
+        group.allreduce(x) if blocking else group.iallreduce(x).wait()
     assert not isinstance(caught.value, mpicoll.CollectiveTimeout)
     assert group._schedule.is_idle
     assert not order.queue

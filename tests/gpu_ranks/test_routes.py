@@ -11,7 +11,7 @@ from scenarios import Habits, Scenario
 
 import mpicoll
 from mpicoll.transports import staged
-from mpicoll.transports.nccl import reductions, transport
+from mpicoll.transports.nccl import launcher, reductions
 
 pytestmark = [pytest.mark.mpi(min_size=2), needs_double]
 
@@ -133,7 +133,7 @@ def test_device_pointers_go_to_mpi_only_if_every_rank_says_so(world, monkeypatch
 @pytest.mark.parametrize("call", reference.CALLS)
 def test_chunk_boundaries(world, monkeypatch, call):
     monkeypatch.setattr(reductions, "CHUNK_BYTES", 4096)
-    monkeypatch.setattr(transport, "IN_PLACE_BYTES", 4096)
+    monkeypatch.setattr(launcher, "IN_PLACE_BYTES", 4096)
     monkeypatch.setattr(staged, "CHUNK_BYTES", 16384)
     habits = (Habits(out="in place"), Habits(out="plain"))
     for dtype, op, length in (("i2", "sum", 40_001), ("f4", "max", 2049), ("c8", "prod", 513)):

@@ -21,7 +21,6 @@ from mpicoll.step import (
     Verdict,
     read_note,
 )
-from mpicoll.transports.folds import quietly
 from mpicoll.transports.interface import Meeting
 from mpicoll.transports.mpi import riding
 from mpicoll.transports.mpi.cube import Cube
@@ -80,18 +79,20 @@ class MpiMeeting(Meeting):
                 if length == HEADER_BYTES:
                     continue
                 if fold is not None:
-                    # Both ranks of the pair fold into the lower one's values, for the same bits.
                     if gets == _FROM_LOWER:
-                        quietly(fold.ufunc, ride.arrived, ride.totals, out=ride.arrived)
-                        ride.totals[...] = ride.arrived
+                        ride.fold_lower()
+                        outbox[HEADER_BYTES:length] = inbox[HEADER_BYTES:length]
                     else:
-                        quietly(fold.ufunc, ride.totals, ride.arrived, out=ride.totals)
+                        ride.fold_higher()
                     continue
-            if gets == _FINAL:
-                merged = inbox[: DATA.unpack_from(inbox, CALL_BYTES)[-1]]
-            else:
-                merged = riding.join(*((inbox, outbox) if gets == _FROM_LOWER else (outbox, inbox)))
-            header, length = bytes(merged[:HEADER_BYTES]), len(merged)
+            mine, theirs, merged = ride.last_join
+            if header != mine or not inbox.startswith(theirs):
+                theirs = bytes(inbox[: DATA.unpack_from(inbox, CALL_BYTES)[-1]])
+                pair = (inbox, outbox) if gets == _FROM_LOWER else (outbox, inbox)
+                merged = theirs if gets == _FINAL else bytes(riding.join(*pair))
+                if not ride.rides and length == ride.body_start:
+                    ride.last_join = header, theirs, merged
+            header, length = merged[:HEADER_BYTES], len(merged)
             outbox[:length] = merged
 
         if ride.is_plain and header == ride.header:

@@ -23,7 +23,7 @@ from mpicoll.call import (
 )
 from mpicoll.dtypes import OP_CODES
 from mpicoll.step import DEVICE, FAULTY, NOTED, Step, write_note
-from mpicoll.transports.folds import fold_for
+from mpicoll.transports.folds import bound_quietly, fold_for
 
 RIDING_BYTES = 4096
 _LONGEST_NOTE = 512
@@ -82,6 +82,11 @@ class Ride:
                     for box in (outbox, inbox)
                 )
                 body_bytes = self.totals.nbytes
+                # Both ranks of a pair fold into the lower one's values, for the same bits.
+                self.fold_higher, self.fold_lower = (
+                    bound_quietly(self.fold.ufunc, low, high, out=low)
+                    for low, high in ((self.totals, self.arrived), (self.arrived, self.totals))
+                )
         # Whether the totals are the result as they stand.
         self.is_plain = bool(
             self.fold
@@ -93,6 +98,8 @@ class Ride:
             step.spec.key if step.spec else 0, flags, len(note), self.length
         )
         self.opening = self.header + note
+        # The last merge of this rank's bodiless opening: its header, the other message, the result.
+        self.last_join = (b"", b"", b"")
 
     def load(self, step: Step, outbox: bytearray) -> None:
         assert step.source is not None

@@ -23,8 +23,7 @@ from mpicoll.transports.mpi.link import TRANSFER_TAG, WAVE_BYTES, Link, collecti
 from mpicoll.transports.mpi.reductions import Reductions
 
 _SHORTEST_WAVE = 64 << 10
-# Short enough that a GPU's copies overlap the transfer of all but small messages.
-_LONGEST_WAVE = 4 << 20
+_SHORT_WAVE = 4 << 20
 # Up to this many ranks, sending to each directly beats MPI's trees and rings.
 DIRECT_RANKS = 3
 
@@ -35,7 +34,9 @@ class MpiTransport(Transport):
         self.link = link
         self._reductions = Reductions(link)
         # So that all of a wave's messages together are about WAVE_BYTES.
-        self.wave = min(max(WAVE_BYTES // link.size, _SHORTEST_WAVE), _LONGEST_WAVE)
+        self._wave = max(WAVE_BYTES // (link.size - 1 or 1), _SHORTEST_WAVE)
+        # For whatever may have a GPU at either end, whose copies overlap the waves.
+        self.short_wave = min(self._wave, _SHORT_WAVE)
 
     def exchange(
         self,
@@ -46,25 +47,30 @@ class MpiTransport(Transport):
         in_place: bool = False,
         tag: int = TRANSFER_TAG,
     ) -> Program[None]:
-        wave = self.wave
+        wave = self._wave if tag == TRANSFER_TAG else self.short_wave
         is_one_wave = not in_place and (copy is None or len(copy[0]) <= wave)
         for _, data in (*sends, *receives):
             if not 0 < len(data) <= wave:
                 is_one_wave = False
         if is_one_wave:
             return self.link.trade(sends, receives, tag, copy)
-        return self._in_waves(sends, receives, copy, tag)
+        return self._in_waves(sends, receives, copy, tag, wave)
 
     def _in_waves(
-        self, sends: Messages, receives: Messages, copy: tuple[Buffer, Buffer] | None, tag: int
+        self,
+        sends: Messages,
+        receives: Messages,
+        copy: tuple[Buffer, Buffer] | None,
+        tag: int,
+        wave: int,
     ) -> Program[None]:
         """The first part of every message, then the second, and so on."""
         lengths = [len(data) for _, data in (*sends, *receives)]
         longest = max(0 if copy is None else len(copy[0]), 0, *lengths)
         incoming = dict(receives)
         in_place = {p for p, data in sends if p in incoming and _is_same(data, incoming[p])}
-        for start in range(0, longest, self.wave):
-            part = slice(start, start + self.wave)
+        for start in range(0, longest, wave):
+            part = slice(start, start + wave)
             yield from self.link.trade(
                 [
                     (peer, data[part].copy() if peer in in_place else data[part])
@@ -75,7 +81,7 @@ class MpiTransport(Transport):
                 tag,
                 None if copy is None else (copy[0][part], copy[1][part]),
             )
-            if start + self.wave < longest:
+            if start + wave < longest:
                 yield True
 
     def move(self, step: Step) -> Program[None]:

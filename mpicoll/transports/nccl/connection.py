@@ -24,6 +24,7 @@ Allgather = Callable[[Any], Program[list[Any]]]
 _SHARED_GPUS_FROM = 23003  # the version that brought NCCL_MULTI_RANK_GPU_ENABLE
 _ASK_AGAIN_SECONDS = 0.02
 _ABORT_SECONDS = 0.25
+_LOCAL_CALL_SECONDS = 30  # for what waits for no peer
 _STARTING = "starting"
 _DEBUG = "NCCL_DEBUG=INFO shows why"
 _ECHO = "NCCL_ERROR_REMOTE_ERROR"  # what a rank sees of another's failure
@@ -86,9 +87,9 @@ class Connection:
 
 
 @contextmanager
-def _watched() -> Iterator[None]:
+def _watched(deed: str = "aborting a communicator") -> Iterator[None]:
     key = object()
-    watchdog.inside[key] = "aborting a communicator", time.monotonic() + 30
+    watchdog.inside[key] = deed, time.monotonic() + _LOCAL_CALL_SECONDS
     try:
         yield
     finally:
@@ -223,17 +224,18 @@ class _Start:
 def connect(choice: DeviceChoice, party: Party) -> Program[Connection]:
     """Raises Unavailable on every member alike."""
     _check_offers((yield from party.allgather(_offer(choice))), party.members)
+    watchdog.start()
     problem = unique_id = None
     if party.rank == 0:
         try:
-            unique_id = _binding().get_unique_id()
+            with _watched("making NCCL's id"):
+                unique_id = _binding().get_unique_id()
         except Exception as error:
             problem = f"NCCL cannot make its id ({quote(error)}). {_DEBUG}"
     # The id's type depends on the version of CuPy, so it travels as it is.
     problem, unique_id = (yield from party.allgather((problem, unique_id)))[0]
     raise_first_problem([problem], party.members)
 
-    watchdog.start()
     start = _Start(choice.gpu(), party, unique_id)
     rounds_of_echoes = 0
     try:

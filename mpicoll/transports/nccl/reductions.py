@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -12,9 +12,7 @@ from mpicoll.step import Program, Step
 from mpicoll.transports import grouped
 from mpicoll.transports.folds import Fold, fold_for
 from mpicoll.transports.nccl import native
-
-if TYPE_CHECKING:
-    from mpicoll.transports.nccl.transport import NcclTransport
+from mpicoll.transports.nccl.launcher import Launcher
 
 CHUNK_BYTES = 32 << 20
 
@@ -27,7 +25,7 @@ _NAN_BITS = {
 }
 
 
-def reduce(transport: NcclTransport, step: Step) -> Program[None]:
+def reduce(transport: Launcher, step: Step) -> Program[None]:
     assert step.spec is not None
     name, size = step.spec.element.name, transport.size
     pieces = size if step.movement is REDUCE_SCATTER else 1
@@ -44,9 +42,7 @@ def reduce(transport: NcclTransport, step: Step) -> Program[None]:
             yield from _by_exchange(transport, step, fold, sources, target)
 
 
-def _extreme_with_nan(
-    transport: NcclTransport, step: Step, name: str, source: Any, target: Any
-) -> None:
+def _extreme_with_nan(transport: Launcher, step: Step, name: str, source: Any, target: Any) -> None:
     """NCCL's own min or max, and a second reduction that says where any rank had NaN."""
     assert step.spec is not None and step.op is not None
     word = np.dtype(f"u{step.spec.element.dtype.itemsize}")
@@ -66,7 +62,7 @@ def _extreme_with_nan(
 
 
 def _by_exchange(
-    transport: NcclTransport, step: Step, fold: Fold, sources: list[Any], target: Any
+    transport: Launcher, step: Step, fold: Fold, sources: list[Any], target: Any
 ) -> Program[None]:
     """Each rank gets one slice of every input, folds it with CuPy, and sends the results out."""
     rank, size, movement = transport.rank, transport.size, step.movement

@@ -1,0 +1,75 @@
+"""What `mpicoll bench` does not show: start-up, waiting, memory, and the calls with no fast path.
+
+mpicoll run -n 2 benchmarks/overheads.py
+"""
+
+import resource
+import statistics
+import time
+
+import numpy as np
+from mpi4py import MPI
+
+MPI.COMM_WORLD.Barrier()
+started = time.perf_counter()
+import mpicoll  # noqa: E402
+
+imported = time.perf_counter()
+world = mpicoll.init()
+initialized = time.perf_counter()
+
+
+def show(name, value, unit):
+    worst = world.allreduce(float(value), op="max")
+    if world.rank == 0:
+        print(f"{name:40}{worst:9.1f} {unit}")
+
+
+def peak_mebibytes():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+
+def microseconds(call):
+    samples = []
+    for _ in range(31):
+        world.barrier()
+        start = time.perf_counter()
+        for _ in range(50):
+            call()
+        samples.append((time.perf_counter() - start) / 50)
+    return statistics.median(samples) * 1e6
+
+
+show("import mpicoll", (imported - started) * 1e3, "ms")
+show("init, after MPI's own", (initialized - imported) * 1e3, "ms")
+
+large = np.ones(32 << 20, np.float32)
+before = peak_mebibytes()
+world.allreduce(large, out=large)
+show("extra memory, 128 MiB in place", peak_mebibytes() - before, "MiB")
+
+busy = time.process_time()
+time.sleep(5 * (world.rank == 0))
+world.barrier()
+show("share of a core while waiting 5 s", (time.process_time() - busy) / 5 * 100, "%")
+
+x, comm = np.zeros(2, np.float32), world.mpi_comm
+out, gathered = np.empty_like(x), np.empty(2 * world.size, np.float32)
+after, before = (world.rank + 1) % world.size, (world.rank - 1) % world.size
+for name, ours, raw in [
+    ("allreduce", lambda: world.allreduce(x, out=out), lambda: comm.Allreduce(x, out)),
+    ("allreduce of a float", lambda: world.allreduce(1.0), lambda: comm.allreduce(1.0)),
+    (
+        "iallreduce, wait",
+        lambda: world.iallreduce(x, out=out).wait(),
+        lambda: comm.Iallreduce(x, out).Wait(),
+    ),
+    ("allgatherv", lambda: world.allgatherv(x, out=gathered), lambda: comm.Allgatherv(x, gathered)),
+    (
+        "sendrecv",
+        lambda: world.sendrecv(x, after, before, out=out),
+        lambda: comm.Sendrecv(x, after, 0, out, before),
+    ),
+]:
+    show(f"8 B {name}", microseconds(ours), "us")
+    show("    with mpi4py", microseconds(raw), "us")
