@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import importlib
 import os
-import socket
 import threading
 import time
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from mpicoll.errors import TransportFailure, Unavailable, name_ranks, quote, raise_first_problem
@@ -115,9 +113,9 @@ def _binding() -> Any:
 
 def _host_identity() -> str:
     boot = ""
-    with suppress(OSError):
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text()
-    return os.environ.get("NCCL_HOSTID") or socket.gethostname() + boot
+    with suppress(OSError), open("/proc/sys/kernel/random/boot_id") as file:
+        boot = file.read()
+    return os.environ.get("NCCL_HOSTID") or os.uname().nodename + boot
 
 
 def _offer(choice: DeviceChoice) -> Offer:
