@@ -21,7 +21,8 @@ test-long: $(VENV)/with-test
 	TEST_SANITIZER=address $(BIN)/python -m pytest tests/native
 
 # Real CuPy, with no GPU: its NCCL binding runs over a stand-in library.
-test-cupy: .venv-cupy13/ready .venv-cupy14/ready
+test-cupy: export PYTHONPATH = $(CURDIR)
+test-cupy: $(VENV)/with-test .venv-cupy13/ready .venv-cupy14/ready
 	.venv-cupy13/bin/python -m pytest -m real_cupy tests/gpu
 	.venv-cupy14/bin/python -m pytest -m real_cupy tests/gpu
 
@@ -29,7 +30,8 @@ test-cupy: .venv-cupy13/ready .venv-cupy14/ready
 test-gpu:
 	PYTHON=$(PYTHON) bash tests/gpu/on_hardware.sh
 
-lint: $(VENV)/with-test $(VENV)/with-lint
+lint: $(VENV)/with-test
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check ruff mypy
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -52,9 +54,9 @@ $(VENV)/with-%: $(BUILD_INPUTS) | $(BIN)/python
 
 .venv-cupy13/ready: CUPY = 13.6.*
 .venv-cupy14/ready: CUPY = 14.*
-.venv-cupy%/ready: $(BUILD_INPUTS)
+.venv-cupy%/ready:
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --editable '.[mpich]' \
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check mpich mpi4py \
 	  pytest pytest-mpi hypothesis ml_dtypes 'cupy-cuda12x==$(CUPY)'
 	touch $@
 

@@ -234,7 +234,12 @@ def run_suite(*pytest_args, ranks, timeout=600, env=None):
         "-p",
         "no:cacheprovider",
     ]
-    env = {"MPICOLL_TIMEOUT": "120", "OPENBLAS_NUM_THREADS": "1", **(env or {})}
+    env = {
+        "MPICOLL_TIMEOUT": "120",
+        "OPENBLAS_NUM_THREADS": "1",
+        "PYTEST_ADDOPTS": None,
+        **(env or {}),
+    }
     job = run_job(
         [*python_args, "-W", "error::DeprecationWarning", *pytest_args],
         ranks=ranks,

@@ -93,7 +93,7 @@ def test_with_leave_only_that_rank_goes(ranks, flags, options):
         with raises(GroupClosedError, "no such column"):
             world.barrier()
         time.sleep(0.8)  # Well past the exit timeout, which must not end the survivors.
-        print("survivors:", survivors.allreduce(1))
+        print("survivors: %d" % survivors.allreduce(1))  # One write, or ranks interleave.
         """,
         ranks=ranks,
         flags=flags,

@@ -144,7 +144,7 @@ def _bench(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
     options.collectives = options.collectives or DEFAULT_COLLECTIVES
     _check_files(parser, options)
     if not is_under_launcher(os.environ):
-        # The launcher hides the terminal from the ranks.
+        # Ranks cannot tell: Hydra always gives them a pipe, and Open MPI always a terminal.
         on_terminal = ["--on-terminal"] if sys.stdout.isatty() else []
         return run.run_ranks(["-m", "mpicoll", *options.argv, *on_terminal], options.ranks or 2)
 

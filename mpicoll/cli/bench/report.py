@@ -60,7 +60,7 @@ class Results:
     ) -> None:
         self._setting, self._cells, self._options, self._speaks = setting, cells, options, speaks
         self._has_table = speaks and options.json != "-"
-        self._on_terminal = self._has_table and (options.on_terminal or sys.stdout.isatty())
+        self._on_terminal = self._has_table and options.on_terminal
         self._columns = _COLUMNS | (_comparison_columns(setting) if options.compare else {})
         self._rows: list[Row] = []
         self._print("# " + ", ".join(f"{name} {value}" for name, value in setting.items()))
