@@ -26,7 +26,7 @@ each_binding = pytest.mark.parametrize(
     [
         pytest.param({"version": "13.6"}, id="13.6"),
         pytest.param({"version": "14"}, id="14"),
-        pytest.param({"binding": "real"}, id="real binding", marks=needs_real_cupy),
+        pytest.param({"binding": "real"}, id="real binding", marks=[needs_real_cupy, pytest.mark.real_cupy]),
     ],
 )
 
@@ -101,6 +101,7 @@ def real_cupy_over_the_stub():
     return environment(path="") | {"LD_PRELOAD": str(library)}
 
 
+@pytest.mark.real_cupy
 @needs_real_cupy
 def test_the_stub_accepts_calls_from_real_cupy():
     program = """
@@ -113,6 +114,7 @@ assert (comm.rank_id(), comm.size()) == (3, 4)
     python("-c", program, env=real_cupy_over_the_stub())
 
 
+@pytest.mark.real_cupy
 @needs_real_cupy
 def test_names_and_signatures_are_real_cupys():
     script = HERE / "double_surface.py"
