@@ -26,7 +26,9 @@ each_binding = pytest.mark.parametrize(
     [
         pytest.param({"version": "13.6"}, id="13.6"),
         pytest.param({"version": "14"}, id="14"),
-        pytest.param({"binding": "real"}, id="real binding", marks=[needs_real_cupy, pytest.mark.real_cupy]),
+        pytest.param(
+            {"binding": "real"}, id="real binding", marks=[needs_real_cupy, pytest.mark.real_cupy]
+        ),
     ],
 )
 
