@@ -341,8 +341,9 @@ class Schedule:
             return
         watch = self._watch
         cause = self._aborted() if self.abort_requested else None
+        cause = cause or watch.stranded_message(self._messages, bool(waiting_threads))
         for operation in self._messages:
-            cause = cause or watch.departure(operation) or watch.late_message(operation, now)
+            cause = cause or watch.late_message(operation, now)
         if self._collectives and not cause:
             head = self._collectives[0]
             overdue = (o for o in self._collectives if o.timeout and now - o.started > o.timeout)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from mpicoll.cause import Cause
@@ -59,6 +59,23 @@ class Watch:
             "Every rank has to make the same calls before it leaves",
             tuple(ranks),
         )
+
+    def stranded_message(self, operations: Collection[Operation], is_waiting: bool) -> Cause | None:
+        """The first departure among pending messages, once it would fail none that can finish."""
+        goodbyes = self._control.goodbyes
+        if not goodbyes:
+            return None
+        all_just_left = not any(goodbye.cause for goodbye in goodbyes.values())
+        found = None
+        for operation in operations:
+            cause = self.departure(operation)
+            awaited = [t.peer for t in operation.transfers if not t.finished]
+            if cause is None and all(peer in goodbyes for peer in awaited):
+                return None  # its peers did their half before they left
+            # Until this rank waits, it may yet read what the others sent, or send to itself.
+            if is_waiting or None not in awaited or not all_just_left:
+                found = found or cause
+        return found
 
     def _stranding(self, transfer: Transfer) -> list[int]:
         control = self._control
