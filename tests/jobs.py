@@ -25,7 +25,7 @@ from pathlib import Path
 
 import pytest
 
-from mpicoll.launch import mpiexec
+from mpicoll.launch import keeper, mpiexec
 
 TESTS = Path(__file__).resolve().parent
 POLL_SECONDS = 0.02
@@ -135,6 +135,7 @@ class RunningJob:
             pid
             for pid, environment in processes.items()
             if any(f"{name}={rank}".encode() in environment for name in RANK_VARIABLES)
+            and not _is_keeper(pid)
         }
         for pid in matches:
             if _parent_of(pid) not in matches:  # A rank's children inherit its variables.
@@ -205,19 +206,21 @@ class RunningJob:
         self._process.wait()
 
 
-def run_job(python_args, *, ranks, timeout=60, env=None):
+def run_job(python_args, *, ranks, timeout=60, env=None, resilient=False):
     """Run this Python with `python_args` under mpiexec, and return the finished Job.
 
     `ranks` is a count, or a tuple of counts by pretend node. `env` adds to the environment, and
-    a value of None removes a variable.
+    a value of None removes a variable. A `resilient` job starts as `mpicoll run --resilient` does.
     """
-    with start_job(python_args, ranks=ranks, timeout=timeout, env=env) as job:
+    with start_job(python_args, ranks=ranks, timeout=timeout, env=env, resilient=resilient) as job:
         return job.wait()
 
 
-def run_script(source, *args, ranks, timeout=60, env=None):
+def run_script(source, *args, ranks, timeout=60, env=None, resilient=False):
     """As run_job, for inline source, which is dedented and gets `args` as sys.argv[1:]."""
-    with start_script(source, *args, ranks=ranks, timeout=timeout, env=env) as job:
+    with start_script(
+        source, *args, ranks=ranks, timeout=timeout, env=env, resilient=resilient
+    ) as job:
         return job.wait()
 
 
@@ -258,12 +261,13 @@ def run_python(python_args, *, timeout=60, env=None):
 
 
 @contextlib.contextmanager
-def start_job(python_args, *, ranks, timeout=60, env=None, live=False):
+def start_job(python_args, *, ranks, timeout=60, env=None, live=False, resilient=False):
     """Start what run_job runs, and yield the RunningJob. The time limit counts from now."""
     nodes = (ranks,) if isinstance(ranks, int) else tuple(ranks)
     with tempfile.TemporaryDirectory(prefix="nodes-") as folder:
         launcher_args, settings = _pretend_nodes(nodes, Path(folder))
-        command = mpiexec.launch_command(
+        build = _resilient_command if resilient else mpiexec.launch_command
+        command = build(
             [str(arg) for arg in python_args],
             sum(nodes),
             launcher_args=launcher_args,
@@ -275,13 +279,15 @@ def start_job(python_args, *, ranks, timeout=60, env=None, live=False):
 
 
 @contextlib.contextmanager
-def start_script(source, *args, ranks, timeout=60, env=None):
+def start_script(source, *args, ranks, timeout=60, env=None, resilient=False):
     """Start what run_script runs, and yield the RunningJob."""
     # A file rather than -c, so that it counts as a script and tracebacks show its lines.
     with tempfile.TemporaryDirectory(prefix="script-") as folder:
         script = Path(folder, "script.py")
         script.write_text(textwrap.dedent(source))
-        with start_job([script, *args], ranks=ranks, timeout=timeout, env=env) as job:
+        with start_job(
+            [script, *args], ranks=ranks, timeout=timeout, env=env, resilient=resilient
+        ) as job:
             yield job
 
 
@@ -289,6 +295,12 @@ def start_python(python_args, *, timeout=60, env=None):
     """Start what run_python runs, and return the RunningJob, for a `with` block."""
     argv = [*_private_network(), sys.executable, *map(str, python_args)]
     return RunningJob(argv, _environment(env or {}), timeout=timeout)
+
+
+def _resilient_command(python_args, ranks, *, launcher_args, env):
+    program = "from mpicoll.launch.job import plan_job, run_job; import sys; "
+    plan = f"plan_job({python_args!r}, {ranks}, mpiexec_args={launcher_args!r}, resilient=True)"
+    return mpiexec.LaunchCommand([sys.executable, "-c", f"{program}sys.exit(run_job({plan}))"], env)
 
 
 def _environment(changes):
@@ -305,6 +317,12 @@ def _environment(changes):
 
 def _path_with_system_tools():
     return os.pathsep.join([*os.get_exec_path(), "/usr/sbin", "/sbin"])
+
+
+def _is_keeper(pid):
+    with contextlib.suppress(OSError):
+        return os.fsencode(keeper.__file__) in Path(f"/proc/{pid}/cmdline").read_bytes()
+    return False
 
 
 def _parent_of(pid):

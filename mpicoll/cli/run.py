@@ -3,22 +3,13 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
-import ctypes
 import functools
 import os
 import shlex
-import signal
-import subprocess
-import sys
-import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 
-from mpicoll.launch.mpiexec import LaunchCommand, launch_command
-
-_ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
-_FORWARDED_SIGNALS = (*_ENDING_SIGNALS, signal.SIGUSR1, signal.SIGUSR2)
-_PR_SET_PDEATHSIG = 1
+from mpicoll.launch.job import plan_job, run_job
+from mpicoll.launch.mpiexec import LaunchCommand
 
 
 def add_parser(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
@@ -36,6 +27,11 @@ def add_parser(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) 
     )
     parser.add_argument(
         "-m", dest="is_module", action="store_true", help="the program is a module, as in python -m"
+    )
+    parser.add_argument(
+        "--resilient",
+        action="store_true",
+        help="go on when a rank dies, and exit with 0 if the survivors finish",
     )
     parser.add_argument(
         "--mpiexec-args",
@@ -69,14 +65,7 @@ def run_ranks(python_args: Sequence[str], ranks: int, *, launcher_args: Sequence
     The job shares this process's standard streams and receives its signals. Raises
     MpiNotFoundError when there is no MPI library or no launcher for it.
     """
-    command = launch_command(python_args, ranks, launcher_args=launcher_args)
-    launcher = subprocess.Popen(command.argv, env=command.env, preexec_fn=_end_with_parent())
-    with _forward_signals(launcher) as received:
-        status = launcher.wait()
-    endings = [number for number in received if number in _ENDING_SIGNALS]
-    if status == 0 and endings:
-        return 128 + endings[0]  # Hydra can report success for a job that it was told to end.
-    return 128 - status if status < 0 else status
+    return run_job(plan_job(python_args, ranks, mpiexec_args=launcher_args))
 
 
 def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
@@ -90,11 +79,13 @@ def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
     elif not os.path.exists(program[0]):
         parser.error(f"no such script: {program[0]!r} (to run a module, put -m before its name)")
 
+    plan = plan_job(
+        program, arguments.ranks, mpiexec_args=arguments.mpiexec_args, resilient=arguments.resilient
+    )
     if arguments.dry_run:
-        command = launch_command(program, arguments.ranks, launcher_args=arguments.mpiexec_args)
-        print(_as_shell_line(command))
+        print(_as_shell_line(plan.command))
         return 0
-    return run_ranks(program, arguments.ranks, launcher_args=arguments.mpiexec_args)
+    return run_job(plan)
 
 
 def _shell_words(text: str) -> list[str]:
@@ -111,41 +102,3 @@ def _as_shell_line(command: LaunchCommand) -> str:
         if os.environ.get(name) != value
     ]
     return " ".join([*settings, shlex.join(command.argv)])
-
-
-def _end_with_parent() -> Callable[[], object] | None:
-    """Return a child's set-up that covers SIGKILL, the one signal that we cannot forward."""
-    if sys.platform != "linux":
-        return None
-    return functools.partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, int(signal.SIGTERM))
-
-
-@contextlib.contextmanager
-def _forward_signals(launcher: subprocess.Popen[bytes]) -> Iterator[list[int]]:
-    """Pass signals on to the launcher, and yield the growing list of those received."""
-    received: list[int] = []
-
-    def forward(number: int, _frame: object) -> None:
-        received.append(number)
-        # The terminal has sent Ctrl-C to the launcher too, and a second one skips its clean-up.
-        if number == signal.SIGINT and _in_terminal_foreground():
-            return
-        # Launchers end their ranks in good order on SIGTERM, but just die of these two.
-        launcher.send_signal(
-            signal.SIGTERM if number in (signal.SIGHUP, signal.SIGQUIT) else number
-        )
-
-    with contextlib.ExitStack() as restore:
-        if threading.current_thread() is threading.main_thread():
-            for number in _FORWARDED_SIGNALS:
-                if signal.getsignal(number) is not signal.SIG_IGN:  # As under nohup.
-                    restore.callback(signal.signal, number, signal.signal(number, forward))
-        yield received
-
-
-def _in_terminal_foreground() -> bool:
-    try:
-        with open("/dev/tty", "rb", buffering=0) as terminal:
-            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
-    except OSError:
-        return False

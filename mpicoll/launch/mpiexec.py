@@ -139,17 +139,19 @@ def launch_command(
     *,
     launcher_args: Sequence[str] = (),
     env: Mapping[str, str] | None = None,
+    wrapper: Sequence[str] = (),
 ) -> LaunchCommand:
     """Build the command that runs this Python with `python_args` on `ranks` ranks.
 
     `env` (default: os.environ) is the environment to start from; its settings win over ours.
+    `wrapper` is a command that each rank's Python runs under.
     """
     if ranks < 1:
         raise ValueError(f"the number of ranks must be at least 1, got {ranks}")
     library = mpi_library()
     mpiexec = find_mpiexec(library)
     environment = dict(os.environ if env is None else env)
-    on_this_host = not _may_use_other_hosts(launcher_args, environment)
+    on_this_host = not may_use_other_hosts(launcher_args, environment)
 
     options: list[str] = []
     defaults: dict[str, str] = {}
@@ -173,7 +175,7 @@ def launch_command(
         if library.path and any((drivers := Path(library.path).parent / "libfabric").glob("*.so")):
             defaults["FI_PROVIDER_PATH"] = str(drivers)
 
-    program = _hide_from_launcher([sys.executable, *python_args])
+    program = _hide_from_launcher([*wrapper, sys.executable, *python_args])
     argv = [str(mpiexec), *launcher_args, *options, "-n", str(ranks), *program]
     return LaunchCommand(argv, defaults | environment)
 
@@ -208,7 +210,7 @@ def _whole_cores() -> int:
         return 1
 
 
-def _may_use_other_hosts(launcher_args: Sequence[str], env: Mapping[str, str]) -> bool:
+def may_use_other_hosts(launcher_args: Sequence[str], env: Mapping[str, str]) -> bool:
     options = {arg.lstrip("-").partition("=")[0] for arg in launcher_args if arg.startswith("-")}
     return bool(options & _HOST_OPTIONS) or any(name in env for name in _HOST_VARIABLES)
 

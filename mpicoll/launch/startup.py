@@ -6,6 +6,7 @@ import os
 from collections.abc import Mapping
 
 from mpicoll.errors import LaunchError
+from mpicoll.launch import resilience
 
 # Not SLURM_NTASKS: plain `python` in a batch script sees that too.
 _SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
@@ -14,6 +15,11 @@ _SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 def start_mpi() -> bool:
     """Leaves a running MPI as it is. True if neither mpi4py nor the program started it, so that
     ending it falls to us."""
+    with resilience.starting_mpi():
+        return _start_mpi()
+
+
+def _start_mpi() -> bool:
     try:
         import mpi4py
         from mpi4py import MPI

@@ -1,0 +1,107 @@
+"""Starts a job on N ranks, and stays with it until it has ended."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import subprocess
+import tempfile
+import threading
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from mpicoll.launch import keeper, mpiexec, supervisor
+from mpicoll.launch.mpiexec import LaunchCommand
+
+_OPEN_MPI_RESILIENCE = {
+    # Else a rank aborts the job when a dead peer's TCP connection closes.
+    "OMPI_MCA_mpi_ft_enable": "1",
+    # Else a rank crashes when its first message to some peer comes after that peer's death.
+    "OMPI_MCA_mpi_preconnect_all": "1",
+    # Else the launcher fails a job whose ranks skip MPI_Finalize. For versions 5 and 4.
+    "PRTE_MCA_prte_allowed_exit_without_sync": "1",
+    "OMPI_MCA_orte_allowed_exit_without_sync": "1",
+}
+
+
+class Plan(NamedTuple):
+    """A job that is ready to start. A resilient one has a status folder, yet to be made."""
+
+    command: LaunchCommand
+    ranks: int
+    status_folder: Path | None
+
+
+def plan_job(
+    python_args: Sequence[str],
+    ranks: int,
+    *,
+    mpiexec_args: Sequence[str] = (),
+    resilient: bool = False,
+) -> Plan:
+    env = {name: value for name, value in os.environ.items() if name != keeper.FOLDER_VARIABLE}
+    folder, wrapper = None, []
+    if resilient:
+        parent = (
+            Path.cwd() if mpiexec.may_use_other_hosts(mpiexec_args, env) else tempfile.gettempdir()
+        )
+        folder = Path(parent, f".mpicoll-{os.urandom(6).hex()}")
+        wrapper = supervisor.keeper_command(folder, ranks)
+        if mpiexec.mpi_library().vendor == mpiexec.OPEN_MPI:
+            env = _OPEN_MPI_RESILIENCE | env
+    command = mpiexec.launch_command(
+        python_args, ranks, launcher_args=mpiexec_args, env=env, wrapper=wrapper
+    )
+    return Plan(command, ranks, folder)
+
+
+def run_job(plan: Plan) -> int:
+    """Return the job's exit status. It shares this process's streams and receives its signals."""
+    folder = plan.status_folder
+    with supervisor.status_folder(folder) if folder else contextlib.nullcontext():
+        launcher = subprocess.Popen(
+            plan.command.argv,
+            env=plan.command.env,
+            preexec_fn=keeper.signal_at_parents_death(signal.SIGTERM),
+        )
+        with _forward_signals(launcher) as received:
+            status = (
+                supervisor.supervise(launcher, folder, plan.ranks) if folder else launcher.wait()
+            )
+    endings = [number for number in received if number in keeper.ENDING_SIGNALS]
+    if status == 0 and endings:
+        return 128 + endings[0]  # Hydra can report success for a job that it was told to end.
+    return keeper.shell_status(status)
+
+
+@contextlib.contextmanager
+def _forward_signals(launcher: subprocess.Popen[bytes]) -> Iterator[list[int]]:
+    """Pass signals on to the launcher, and yield the growing list of those received."""
+    received: list[int] = []
+
+    def forward(number: int, _frame: object) -> None:
+        received.append(number)
+        # The terminal has sent Ctrl-C to the launcher too, and a second one skips its clean-up.
+        if number == signal.SIGINT and _in_terminal_foreground():
+            return
+        # Launchers end their ranks in good order on SIGTERM, but just die of these two.
+        launcher.send_signal(
+            signal.SIGTERM if number in (signal.SIGHUP, signal.SIGQUIT) else number
+        )
+
+    with contextlib.ExitStack() as restore:
+        if threading.current_thread() is threading.main_thread():
+            for number in keeper.FORWARDED_SIGNALS:
+                if signal.getsignal(number) is not signal.SIG_IGN:  # As under nohup.
+                    restore.callback(signal.signal, number, signal.signal(number, forward))
+        yield received
+
+
+def _in_terminal_foreground() -> bool:
+    try:
+        with open("/dev/tty", "rb", buffering=0) as terminal:
+            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    except OSError:
+        return False
