@@ -1,6 +1,6 @@
 """Turns what callers pass into contiguous buffers for the transports, and buffers into results.
 
-Above this module and `gpu.kinds`, nothing knows NumPy from CuPy from torch.
+Above this module, `tensors` and `gpu.kinds`, nothing knows NumPy from CuPy from torch.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mpicoll import tensors
 from mpicoll.buffers import Buffer
 from mpicoll.dtypes import Element, Spec, element_of, numpy_dtype, spec_of
 from mpicoll.gpu import kinds
@@ -29,10 +30,11 @@ class Origin(enum.IntEnum):
     NUMPY = 0
     SCALAR = 1
     CUPY = 2
-    TORCH = 3
+    TORCH = 3  # on a GPU
+    CPU_TENSOR = 4  # as the native module numbers it
 
 
-NUMPY, SCALAR = Origin.NUMPY, Origin.SCALAR
+NUMPY, SCALAR, CPU_TENSOR = Origin.NUMPY, Origin.SCALAR, Origin.CPU_TENSOR
 _LIBRARIES = {Origin.CUPY: kinds.CUPY, Origin.TORCH: kinds.TORCH}
 _ORIGINS = {library: origin for origin, library in _LIBRARIES.items()}
 
@@ -125,7 +127,7 @@ class Arrays:
         if self.is_pickle:  # which needs no place in the launch order, and must not block it
             return
         for library in _ORIGINS:
-            if library in sys.modules:
+            if kinds.is_imported(library):
                 work = self.device_work()
                 # Asking for a stream starts CUDA, so only once the process has used it.
                 if is_cuda_started() and kinds.can_make(library, self._choice):
@@ -144,6 +146,8 @@ class Arrays:
             return np.asarray(x), SCALAR
         if x is None:
             raise TypeError(f"{name} is None, but this rank has to pass an array")
+        if tensors.is_off_gpu(x):
+            return tensors.view(x, name, writes=writes), CPU_TENSOR
         if library := kinds.library_of(x):
             view = kinds.describe(x, library, name, self.device_work(), writes=writes)
             return view, _ORIGINS[library]
@@ -156,9 +160,9 @@ class Arrays:
             raise TypeError(f"{name} must be an array; got {type(x).__name__}")
         return np.asarray(x), NUMPY
 
-    def describe(self, x: object) -> tuple[Spec, Origin]:
+    def describe(self, x: object, name: str = "x") -> tuple[Spec, Origin]:
         """For an argument that is only compared, never read."""
-        view, origin = self._view(x, "x")
+        view, origin = self._view(x, name)
         return spec_of(element_of(view.dtype), view.shape), origin
 
     def read(self, x: object, name: str = "x") -> Input:
@@ -252,11 +256,14 @@ class Arrays:
 
     def allocate(self, origin: Origin, element: Element, shape: tuple[int, ...]) -> Output:
         """A result of that kind if this rank can make one, else NumPy."""
-        if origin > SCALAR and self.work and kinds.can_make(_LIBRARIES[origin], self._choice):
+        if origin in _LIBRARIES and self.work and kinds.can_make(_LIBRARIES[origin], self._choice):
             result, memory = kinds.allocate(_LIBRARIES[origin], element, shape, self.work)
             self.on_device = True
             return Output(memory, result)
         self.on_host = True
+        if origin is CPU_TENSOR and tensors.can_make(element):
+            result, buffer = tensors.allocate(element, shape)
+            return Output(buffer, result)
         buffer = np.empty(shape, numpy_dtype(element))
         return Output(buffer, SCALAR if origin is SCALAR and not shape else buffer)
 

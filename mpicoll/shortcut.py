@@ -1,7 +1,8 @@
 """Spares a repeated blocking call the checks that its predecessor has passed.
 
 Whether a call on plain NumPy arrays is valid depends only on their dtypes, shapes and flags, and on
-whether they overlap. So the step that was prepared for one call serves the next that matches.
+whether they overlap. So the step that was prepared for one call serves the next that matches. CPU
+tensors take part as NumPy views.
 """
 
 from __future__ import annotations
@@ -10,10 +11,12 @@ from typing import Any
 
 from numpy import empty, may_share_memory, ndarray
 
+from mpicoll import tensors
 from mpicoll.agreement import Agreement
-from mpicoll.arrays import Arrays
+from mpicoll.arrays import CPU_TENSOR, NUMPY, Arrays, Origin
 from mpicoll.call import Call, Kind, Label
 from mpicoll.calls import fixed
+from mpicoll.dtypes import element_of
 from mpicoll.progress import is_from_signal_handler
 from mpicoll.schedule import Schedule
 from mpicoll.step import UNSIZED, Step
@@ -23,8 +26,8 @@ MOST_REMEMBERED = 1024
 # MPI copies a message of this size when it is sent, and never reads the sender's buffer later.
 _COPIED_AT_ONCE_BYTES = 1024
 
-# A step without its buffers; whether it reads x; whether it has a result; the shape and dtype to
-# allocate for that, if there is no out.
+# A step without its buffers; whether it reads x; whether it has a result; the arguments that
+# allocate that, if there is no out.
 _Known = tuple[Step, bool, bool, Any]
 
 
@@ -50,38 +53,47 @@ class Shortcut:
         self._known: dict[object, _Known] = {}
 
     def call(self, kind: Kind, x: Any, out: Any, op: Any, root: Any) -> Any:
-        if not (
-            (x is None or type(x) is ndarray)
-            and (out is None or type(out) is ndarray)
-            and (op is None or type(op) is str)
-            and type(root) is int
-        ):
+        source, target, origin = x, out, NUMPY
+        if type(x) is not ndarray and x is not None:
+            source, origin = tensors.plain_view(x), CPU_TENSOR
+            if source is None:
+                return self._general(kind, x, out, op, root)
+        if out is x:
+            target = source
+        elif type(out) is not ndarray and out is not None:
+            target = tensors.plain_view(out)
+            if target is None:
+                return self._general(kind, x, out, op, root)
+        if not ((op is None or type(op) is str) and type(root) is int):
             return self._general(kind, x, out, op, root)
         key = (
             kind,
             op,
             root,
-            x is None or (x.dtype, x.shape, x.flags.num),
-            out is None or out is x or (out.dtype, out.shape, out.flags.num),
+            x is None or (source.dtype, source.shape, source.flags.num, origin),
+            out is None or out is x or (target.dtype, target.shape, target.flags.num),
             out is x,
         )
         # Taken out while in use, so that a signal handler or a stray thread cannot share it.
-        known = self._known.pop(key, None) or self._learn(Call(kind, x, out, op, root))
+        known = self._known.pop(key, None) or self._learn(
+            Call(kind, source, target, op, root), origin
+        )
         if known is None:
             return self._general(kind, x, out, op, root)
         step, reads, has_result, allocation = known
+        result = out
         try:
             if not has_result:
-                result = None
+                result = target = None
+            elif out is None and origin is NUMPY:
+                result = target = empty(*allocation)
             elif out is None:
-                result = empty(*allocation)
-            elif reads and out is not x and may_share_memory(x, out):
+                result, target = tensors.allocate(*allocation)
+            elif reads and out is not x and may_share_memory(source, target):
                 return self._general(kind, x, out, op, root)
-            else:
-                result = out
         except MemoryError:
             return self._general(kind, x, out, op, root)
-        step.source, step.target, step.label = x if reads else None, result, self.label
+        step.source, step.target, step.label = source if reads else None, target, self.label
         self._schedule.run_collective(
             kind, self._agreement.perform(step), step.block > _COPIED_AT_ONCE_BYTES
         )
@@ -89,7 +101,7 @@ class Shortcut:
         self._known[key] = known
         return result
 
-    def _learn(self, call: Call) -> _Known | None:
+    def _learn(self, call: Call, origin: Origin) -> _Known | None:
         """None for a call that is invalid, or needs a copy, or takes its shape from the root."""
         step = plain_step(self._agreement, call, self.label)
         if step is None:
@@ -103,6 +115,10 @@ class Shortcut:
             return None
         if len(self._known) >= MOST_REMEMBERED:
             self._known.clear()
-        step.output = None
-        allocation = None if target is None else (target.shape, target.dtype)
+        step.output, step.origin = None, origin
+        allocation: Any = None
+        if target is not None and origin is NUMPY:
+            allocation = target.shape, target.dtype
+        elif target is not None:
+            allocation = element_of(target.dtype), target.shape
         return step, source is not None, target is not None, allocation

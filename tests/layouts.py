@@ -14,7 +14,7 @@ class Placed:
     def __init__(self, values, layout):
         dtype, self._shape = values.dtype, values.shape
         kind = kind_for(dtype)
-        if kind == "torch" and layout in ("reversed", "misaligned"):  # which it cannot be
+        if kind.startswith("torch") and layout in ("reversed", "misaligned"):  # which it cannot be
             layout = "strided"
         # Neither bfloat16 nor a GPU has another byte order.
         if layout == "swapped" and dtype.isbuiltin != 2 and kind == "numpy":

@@ -1,4 +1,7 @@
-"""Where the suite's arrays live. TEST_ARRAYS lists kinds that the ranks take in turn."""
+"""Where the suite's arrays live. TEST_ARRAYS lists kinds that the ranks take in turn.
+
+The kinds are numpy, torch-cpu, and on a GPU cupy and torch.
+"""
 
 import functools
 import importlib
@@ -10,7 +13,7 @@ import numpy as np
 from reference import BFLOAT16, REDUCIBLE
 
 KINDS = os.environ.get("TEST_ARRAYS", "numpy").split(",")
-USES_GPU = KINDS != ["numpy"]
+USES_GPU = not set(KINDS) <= {"numpy", "torch-cpu"}
 
 
 @functools.cache
@@ -25,7 +28,7 @@ def kind_for(dtype):
     kind = own_kind()
     if kind == "numpy" or dtype.newbyteorder("=") not in REDUCIBLE:
         return "numpy"
-    if dtype == BFLOAT16:
+    if dtype == BFLOAT16 and kind != "torch-cpu":
         return "torch" if importlib.util.find_spec("torch") else "numpy"
     return kind
 
@@ -56,14 +59,15 @@ class Memory:
         else:
             torch = importlib.import_module("torch")
             doubled = np.repeat(np.append(host_bytes, np.zeros(16 - host_bytes.size % 16, "u1")), 2)
-            self._bytes = torch.from_numpy(doubled).cuda()[::2].contiguous()
+            device = "cuda" if kind == "torch" else "cpu"
+            self._bytes = torch.from_numpy(doubled).to(device)[::2].contiguous()
         self._length = host_bytes.size
 
     def view(self, shape, dtype, offset, strides=None):
         if self._kind == "numpy":
             return np.ndarray(shape, dtype, self._bytes, offset, strides)
         strides = tuple(np.empty(shape, dtype).strides if strides is None else strides)
-        if self._kind == "torch":
+        if self._kind.startswith("torch"):
             typed = self._bytes.view(getattr(importlib.import_module("torch"), dtype.name))
             steps = [stride // dtype.itemsize for stride in strides]
             return typed.as_strided(shape, steps, offset // dtype.itemsize)
@@ -107,4 +111,6 @@ def fetch(array):
 
 def kind_of(array):
     library = type(array).__module__.partition(".")[0]
+    if library == "torch" and not array.is_cuda:
+        return "torch-cpu"
     return "cupy" if library == "types" else library

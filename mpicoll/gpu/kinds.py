@@ -29,6 +29,13 @@ def library_of(value: object) -> str | None:
     return CUPY if hasattr(value, "__cuda_array_interface__") else None
 
 
+def is_imported(library: str) -> bool:
+    """In a build that can use a GPU. Asking does not start CUDA."""
+    return library in sys.modules and (
+        library != TORCH or sys.modules[TORCH].backends.cuda.is_built()
+    )
+
+
 def can_make(library: str, choice: DeviceChoice) -> bool:
     """For a rank that passed no array: whether it has imported the library, and has the device."""
     if library not in sys.modules or (
@@ -71,10 +78,6 @@ def remember_stream(library: str, work: DeviceWork) -> int:
 def describe(
     value: Any, library: str, name: str, work: DeviceWork, *, writes: bool
 ) -> DeviceBuffer:
-    if library == TORCH and not value.is_cuda:
-        raise TypeError(
-            f"{name} is a tensor on {value.device}. Pass {name}.numpy(), or a CUDA tensor"
-        )
     try:
         gpu = work.gpu
     except NoGpu as reason:
@@ -102,20 +105,41 @@ def describe(
     return buffer
 
 
-def _describe_tensor(
-    tensor: Any, name: str, work: DeviceWork, stream: int, writes: bool
-) -> tuple[Any, DeviceBuffer, int]:
+def plain_tensor(tensor: Any, name: str, *, writes: bool) -> tuple[Any, np.dtype[Any]]:
+    """A tensor, on any device, whose memory holds this one's values; and their dtype."""
     type_name = str(tensor.dtype).removeprefix("torch.")
-    if tensor.layout != sys.modules[TORCH].strided or type_name not in REDUCIBLE:
+    if tensor.is_nested:
+        raise TypeError(f"{name} is a nested tensor. Pass one of its parts, or pad it")
+    if tensor.layout != sys.modules[TORCH].strided:
+        raise TypeError(f"{name} is a {tensor.layout} tensor. Pass a dense one: {name}.to_dense()")
+    if type_name not in REDUCIBLE:
         raise TypeError(
-            f"{name} is a {tensor.layout} tensor of {tensor.dtype}. Pass a dense one, of a dtype "
-            "that NumPy has or bfloat16; to move any other, pass its .view(torch.uint8)"
+            f"{name} is a tensor of {tensor.dtype}. Pass one of a dtype that NumPy has, or "
+            "bfloat16; to move any other, pass its .view(torch.uint8)"
+        )
+    if tensor.numel() and not _has_memory(tensor):
+        raise TypeError(
+            f"{name} is a {type(tensor).__name__} with no memory of its own. Pass the plain tensor "
+            "that holds its values, such as a DTensor's to_local(), and not from inside torch.func"
         )
     if tensor.is_conj() or tensor.is_neg():
         if writes:
             raise ValueError(f"{name} is a lazily conjugated or negated view. Pass a plain tensor")
         tensor = tensor.detach().resolve_conj().resolve_neg()
-    dtype = BFLOAT16_BITS if type_name == "bfloat16" else np.dtype(type_name)
+    return tensor, BFLOAT16_BITS if type_name == "bfloat16" else np.dtype(type_name)
+
+
+def _has_memory(tensor: Any) -> bool:
+    try:
+        return bool(tensor.untyped_storage().data_ptr())
+    except RuntimeError:
+        return False
+
+
+def _describe_tensor(
+    tensor: Any, name: str, work: DeviceWork, stream: int, writes: bool
+) -> tuple[Any, DeviceBuffer, int]:
+    tensor, dtype = plain_tensor(tensor, name, writes=writes)
     strides = None if tensor.is_contiguous() else tuple(s * dtype.itemsize for s in tensor.stride())
     buffer = DeviceBuffer(work, stream, tensor.data_ptr(), tuple(tensor.shape), dtype, strides)
     return tensor, buffer, tensor.device.index

@@ -180,8 +180,19 @@ def test_tensors_keep_their_kind_and_lose_their_history(world):
     assert fetch(result).tolist() == (values.conj() * world.size).tolist()
     with pytest.raises(ValueError, match="conjugated"):
         world.allreduce(x, out=x.conj())
-    with pytest.raises(TypeError, match=r"numpy\(\)"):
-        world.allreduce(torch.from_numpy(values))
+
+
+@needs_torch
+def test_a_cpu_tensor_stays_on_the_host_and_out_of_the_launch_order(world):
+    import torch
+
+    x = torch.from_numpy(np.arange(3.0))
+    work = world.iallreduce(x)
+    assert not work._operation.works
+    assert (
+        kind_of(work.wait()) == kind_of(world.broadcast(None if world.rank else x)) == "torch-cpu"
+    )
+    assert fetch(work.wait()).tolist() == [0, world.size, 2 * world.size]
 
 
 def test_a_rank_that_passes_nothing_gets_the_roots_kind(world):

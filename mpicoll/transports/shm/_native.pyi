@@ -11,6 +11,7 @@ MOVING: int
 DIFFERENT: int
 ELSEWHERE: int
 NEEDS_TARGET: int
+TENSOR_BFLOAT16: int  # stands for a type number
 
 class Channel:
     """One rank's end of a segment. It is also the group's FastPath."""
@@ -66,6 +67,12 @@ def slots_offset(rank: int, size: int, /) -> int:
 
 def register_dtype(type_number: int, key: int, element_code: int, /) -> None:
     """Lets the fast path take arrays of this dtype."""
+
+def view_tensor(tensor: object, bfloat16: Callable[[], np.dtype[Any]], /) -> NDArray[Any] | None:
+    """The memory of a contiguous CPU tensor that holds its values as they read; else None."""
+
+def use_exchange_api(wanted: bool, /) -> bool:
+    """For tests: whether to read tensors by DLPack's C table, or as on older torch. True if so."""
 
 def select_kernels(name: str | None, /) -> str | None:
     """Picks "avx512", "avx2" or "portable", or with None the best. None if the CPU lacks them."""

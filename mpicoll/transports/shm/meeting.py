@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from mpicoll.arrays import Origin
-from mpicoll.dtypes import OP_CODES, Element, element_of, spec_of
+from mpicoll.dtypes import BFLOAT16_BITS, OP_CODES, Element, element_of, spec_of
 from mpicoll.step import AGREED, DEVICE, DIFFERENT, DONE, Program, Step, Verdict
 from mpicoll.transports.interface import Meeting
 from mpicoll.transports.shm import _native
@@ -44,6 +44,7 @@ class ShmMeeting(Meeting):
         for code in "?bBhHiIlLqQefdFD":
             dtype = np.dtype(code)
             _admit_to_fast_path(element_of(dtype), dtype.num)
+        _admit_to_fast_path(element_of(BFLOAT16_BITS), _native.TENSOR_BFLOAT16)
 
     def meet(self, step: Step) -> Program[Verdict]:
         channel = self._channel

@@ -1,5 +1,5 @@
-/* What the two halves of the Python binding share: module.c (the type) and direct.c (the fast
- * path). */
+/* What the parts of the Python binding share: module.c (the type), direct.c (the fast path) and
+ * the rest. */
 #ifndef MPICOLL_BINDING_H
 #define MPICOLL_BINDING_H
 
@@ -15,6 +15,10 @@
 
 #include "channel.h"
 
+#if NPY_ABI_VERSION < 0x02000000
+#define PyDataType_ELSIZE(dtype) ((dtype)->elsize)
+#endif
+
 typedef struct {
     PyObject_HEAD
     struct channel channel;
@@ -28,6 +32,9 @@ typedef struct {
     PyObject *waiting_threads; /* set of the threads that are inside a wait */
     PyObject *general, *resume, *interrupted;
 } Channel;
+
+/* NumPy has no number for a tensor's bfloat16, and does not use this one. */
+enum { TENSOR_BFLOAT16 = NPY_USERDEF - 1 };
 
 /* A dtype that the fast path takes. */
 struct known_dtype {

@@ -1,9 +1,9 @@
-/* The fast path: a blocking call on a number or on contiguous NumPy arrays, without any Python.
+/* The fast path: a blocking call on a number, or on contiguous NumPy arrays and CPU tensors.
  *
  * It takes only calls that are certainly valid, and posts exactly what the general path would, so
  * ranks may mix the two. All else goes to `general`. A step that does not end promptly goes to
  * `resume`, which has the deadline, the signals and the error messages. */
-#include "binding.h"
+#include "arrays.h"
 
 enum {
     PATIENCE_NS = 1000 * 1000,
@@ -15,28 +15,11 @@ struct arguments {
     PyObject *kind, *x, *out, *op, *root;
 };
 
-/* One rank's piece: the dtype and the shape S. */
-struct piece {
-    int type_number, ndim;
-    const npy_intp *shape;
-};
-
-static bool is_plain(PyObject *object, int flags)
+/* One rank's piece, of shape S. `stacked` is N where the array has to be (N, *S), else 0. */
+static inline bool read_piece(struct array *piece, PyObject *object, bool writes, int stacked)
 {
-    if (!PyArray_CheckExact(object))
+    if (!describe(piece, object, writes))
         return false;
-    PyArrayObject *array = (PyArrayObject *)object;
-    const struct known_dtype *dtype = known_dtype(PyArray_TYPE(array));
-    return PyArray_CHKFLAGS(array, flags) && PyArray_ISNOTSWAPPED(array) && dtype && dtype->known;
-}
-
-/* `stacked` is N where the array has to be (N, *S), else 0. */
-static bool read_piece(struct piece *piece, PyObject *object, int flags, int stacked)
-{
-    if (!is_plain(object, flags))
-        return false;
-    PyArrayObject *array = (PyArrayObject *)object;
-    *piece = (struct piece){PyArray_TYPE(array), PyArray_NDIM(array), PyArray_DIMS(array)};
     if (!stacked)
         return true;
     if (piece->ndim == 0 || piece->shape[0] != stacked)
@@ -46,38 +29,18 @@ static bool read_piece(struct piece *piece, PyObject *object, int flags, int sta
     return true;
 }
 
-static bool same_piece(const struct piece *a, const struct piece *b)
-{
-    if (a->type_number != b->type_number || a->ndim != b->ndim)
-        return false;
-    for (int axis = 0; axis < a->ndim; axis++)
-        if (a->shape[axis] != b->shape[axis])
-            return false;
-    return true;
-}
-
-static size_t piece_bytes(PyObject *object, const struct piece *piece)
-{
-    size_t bytes = (size_t)PyArray_ITEMSIZE((PyArrayObject *)object);
-    for (int axis = 0; axis < piece->ndim; axis++)
-        bytes *= (size_t)piece->shape[axis];
-    return bytes;
-}
-
-static char *data_of(PyObject *object) { return PyArray_BYTES((PyArrayObject *)object); }
-
-/* NULL, with no error set, on failure: the general path then reports it to all ranks. */
-static PyObject *allocate(const struct piece *piece, int stacked)
+/* A result of N such pieces. */
+static PyObject *allocate_stack(struct array *piece, int stacked)
 {
     npy_intp shape[NPY_MAXDIMS + 1];
     shape[0] = stacked;
-    int ndim = stacked ? 1 : 0;
     for (int axis = 0; axis < piece->ndim; axis++)
-        shape[ndim++] = piece->shape[axis];
-    PyObject *array = PyArray_SimpleNew(ndim, shape, piece->type_number);
-    if (!array)
-        PyErr_Clear();
-    return array;
+        shape[axis + 1] = piece->shape[axis];
+    struct array stack = {.type_number = piece->type_number, .ndim = piece->ndim + 1,
+                          .shape = shape, .is_tensor = piece->is_tensor};
+    PyObject *result = allocate(&stack, NULL);
+    piece->data = stack.data;
+    return result;
 }
 
 static bool is_disjoint_or_in_place(const struct step *step, int rank, int in_stack, int out_stack)
@@ -130,38 +93,36 @@ static PyObject *prepare(Channel *self, const struct arguments *args)
         return Py_NewRef(Py_None);
     }
 
-    struct piece piece, out_piece;
-    if (has_x && !read_piece(&piece, args->x, NPY_ARRAY_CARRAY_RO, in_stack))
+    struct array x, out, *piece = has_x ? &x : &out;
+    if (has_x && !read_piece(&x, args->x, false, in_stack))
         return NULL;
-    if (has_out) {
-        if (!read_piece(&out_piece, args->out, NPY_ARRAY_CARRAY, out_stack))
-            return NULL;
-        if (!has_x)
-            piece = out_piece;
-        else if (!same_piece(&piece, &out_piece))
-            return NULL;
-    }
-    const struct known_dtype *dtype = known_dtype(piece.type_number);
-    if (is_reduction(movement) &&
-        !reducer_find(&step->reducer, (enum element)dtype->element, (enum op)op))
+    if (has_out && args->out == args->x && in_stack == out_stack && has_x && x.is_tensor)
+        out.data = x.data; /* every tensor is writable, and describing one is not free */
+    else if (has_out && !(read_piece(&out, args->out, true, out_stack) && is_alike(piece, &out)))
+        return NULL;
+    const struct known_dtype *dtype = known_dtype(piece->type_number);
+    if (!dtype || !dtype->known ||
+        (is_reduction(movement) &&
+         !reducer_find(&step->reducer, (enum element)dtype->element, (enum op)op)))
         return NULL;
     step->flags = HOST;
-    step->data_key = data_key(dtype->key, piece.shape, piece.ndim);
-    step->block = piece_bytes(has_x ? args->x : args->out, &piece);
-    step->source = sends ? data_of(args->x) : NULL;
+    step->data_key = data_key(dtype->key, piece->shape, piece->ndim);
+    step->block = bytes_of(piece);
+    step->source = sends ? x.data : NULL;
     if (from_root && sends)
-        write_note(step, piece.type_number, 0, piece.shape, piece.ndim);
+        write_note(step, x.type_number, x.is_tensor ? ORIGIN_CPU_TENSOR : ORIGIN_NUMPY, x.shape,
+                   x.ndim);
     if (!receives)
         return Py_NewRef(Py_None);
 
     if (has_out) {
-        step->target = data_of(args->out);
+        step->target = out.data;
         bool safe = !sends || is_disjoint_or_in_place(step, rank, in_stack, out_stack);
         return safe ? Py_NewRef(args->out) : NULL;
     }
-    PyObject *result = allocate(&piece, out_stack);
-    if (result)
-        step->target = data_of(result);
+    PyObject *result = out_stack ? allocate_stack(piece, out_stack)
+                                 : allocate(piece, in_stack ? NULL : args->x);
+    step->target = piece->data;
     return result;
 }
 
@@ -179,17 +140,25 @@ static enum status run(Channel *self)
     return poll_released(self, PATIENCE_NS);
 }
 
-/* For a rank that passed no array: one like the root's, if that is a plain NumPy array. */
+/* For a rank that passed no array: one like the root's, if that is an array on the host. */
 static PyObject *allocate_from_note(Channel *self)
 {
     const struct note *note = channel_note(&self->channel);
     npy_intp shape[NOTE_DIMS];
     for (int axis = 0; axis < note->ndim; axis++)
         shape[axis] = (npy_intp)note->shape[axis];
-    struct piece piece = {note->type_number, note->ndim, shape};
-    PyObject *result = note->origin == 0 ? allocate(&piece, 0) : NULL;
+    if (note->origin != ORIGIN_NUMPY && note->origin != ORIGIN_CPU_TENSOR)
+        return NULL;
+    PyArray_Descr *dtype = PyArray_DescrFromType(note->type_number);
+    if (!dtype)
+        return NULL;
+    struct array piece = {.type_number = note->type_number, .ndim = note->ndim, .shape = shape,
+                          .itemsize = (size_t)PyDataType_ELSIZE(dtype),
+                          .is_tensor = note->origin == ORIGIN_CPU_TENSOR && has_torch()};
+    Py_DECREF(dtype);
+    PyObject *result = allocate(&piece, NULL);
     if (result)
-        channel_provide(&self->channel, data_of(result), piece_bytes(result, &piece));
+        channel_provide(&self->channel, piece.data, bytes_of(&piece));
     return result;
 }
 
@@ -237,7 +206,9 @@ static PyObject *complete(Channel *self, const struct arguments *args, PyObject 
     channel_begin(&self->channel);
     enum status status = run(self);
     if (status == NEEDS_TARGET) {
+        self->polling = true; /* so that the segment stays, should torch let go of the GIL */
         PyObject *target = allocate_from_note(self);
+        self->polling = false;
         if (target) {
             Py_SETREF(result, target);
             status = run(self);
@@ -249,10 +220,16 @@ static PyObject *complete(Channel *self, const struct arguments *args, PyObject 
     }
 
     PyObject *rest[] = {args->kind, args->x, result, args->op, args->root};
-    Py_SETREF(result, PyObject_Vectorcall(self->resume, rest, 5, NULL));
+    Py_SETREF(result, PyErr_Occurred() ? NULL : PyObject_Vectorcall(self->resume, rest, 5, NULL));
     if (!result && self->busy)
         report_interruption(self);
     return result;
+}
+
+static bool may_start(Channel *self)
+{
+    return self->direct && !self->busy && self->channel.segment &&
+           !channel_is_broken(&self->channel) && !thread_is_waiting(self);
 }
 
 PyObject *direct_call(Channel *self, PyObject *const *argv, Py_ssize_t nargs)
@@ -263,9 +240,14 @@ PyObject *direct_call(Channel *self, PyObject *const *argv, Py_ssize_t nargs)
     }
     struct arguments args = {argv[0], argv[1], argv[2], argv[3], argv[4]};
     PyObject *result = NULL, *number = NULL;
-    if (self->direct && !self->busy && self->channel.segment &&
-        !channel_is_broken(&self->channel) && !thread_is_waiting(self))
+    if (may_start(self)) {
+        /* torch lets go of the GIL while it allocates, and another thread may close the group. */
+        self->busy = true;
         result = is_number(args.x) ? prepare_number(self, args, &number) : prepare(self, &args);
+        self->busy = false;
+        if (!self->direct)
+            Py_CLEAR(result);
+    }
     if (!result) {
         Py_XDECREF(number);
         return PyErr_Occurred() ? NULL : PyObject_Vectorcall(self->general, argv, 5, NULL);

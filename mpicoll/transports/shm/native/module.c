@@ -1,6 +1,6 @@
 /* The Python face of a channel. _native.pyi documents each method. */
 #define IMPORTS_NUMPY
-#include "binding.h"
+#include "arrays.h"
 
 #include <sched.h>
 #include <structmember.h>
@@ -17,12 +17,12 @@ enum {
 
 struct known_dtype *known_dtype(int type_number)
 {
-    static struct known_dtype builtin[NPY_HALF + 1], user[USER_DTYPES];
+    static struct known_dtype builtin[NPY_HALF + 1], user[USER_DTYPES], bfloat16;
     if (type_number >= 0 && type_number <= NPY_HALF)
         return &builtin[type_number];
     if (type_number >= NPY_USERDEF && type_number < NPY_USERDEF + USER_DTYPES)
         return &user[type_number - NPY_USERDEF];
-    return NULL;
+    return type_number == TENSOR_BFLOAT16 ? &bfloat16 : NULL;
 }
 
 /* A bijection in each argument, so keys that differ in one word never collide. */
@@ -348,6 +348,8 @@ static PyMethodDef functions[] = {
     METHOD("slots_offset", slots_offset, METH_VARARGS),
     METHOD("register_dtype", register_dtype, METH_VARARGS),
     METHOD("select_kernels", select_kernels, METH_VARARGS),
+    METHOD("view_tensor", view_tensor, METH_FASTCALL),
+    METHOD("use_exchange_api", use_exchange_api, METH_O),
     {0},
 };
 
@@ -361,6 +363,7 @@ PyMODINIT_FUNC PyInit__native(void)
     kernels_select(NULL);
     PyObject *module = PyModule_Create(&definition);
     if (module && (PyModule_AddType(module, &ChannelType) < 0 ||
+                   PyModule_AddIntMacro(module, TENSOR_BFLOAT16) < 0 ||
                    PyModule_AddIntMacro(module, DONE) < 0 ||
                    PyModule_AddIntMacro(module, MOVING) < 0 ||
                    PyModule_AddIntMacro(module, DIFFERENT) < 0 ||

@@ -39,6 +39,7 @@ def from_numpy(ndarray):
 class Tensor:
     __module__ = "torch"
     layout = _types.strided
+    is_nested = False
 
     def __init__(self, region, dtype, device, owner=None):
         self._region, self._owner = region, owner
@@ -65,6 +66,10 @@ class Tensor:
         if not self.numel():
             return 0
         return self._region.ptr if self.is_cuda else memory.address_of(self._region.view)
+
+    def untyped_storage(self):
+        """Stands for it, in that it holds the memory and has an address."""
+        return self.detach()
 
     def stride(self, dim=None):
         strides = tuple(stride // self.element_size() for stride in self._region.view.strides)

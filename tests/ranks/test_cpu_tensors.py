@@ -1,0 +1,197 @@
+"""What is particular to CPU tensors. test_tensor_placements.py runs this with real torch."""
+
+import importlib
+import sys
+import time
+import tracemalloc
+
+import numpy as np
+import pytest
+from memories import KINDS
+
+import mpicoll
+from mpicoll.gpu import device, order
+from mpicoll.native import native_module
+
+pytestmark = pytest.mark.mpi
+
+if "torch-cpu" not in KINDS:  # importing torch would add seconds to every other placement
+    pytest.skip("needs TEST_ARRAYS=torch-cpu", allow_module_level=True)
+torch = importlib.import_module("torch")
+
+
+@pytest.fixture(params=["current torch", "older torch"], autouse=True)
+def dlpack(request):
+    if native := native_module():
+        wanted = request.param == "current torch"
+        has_table = hasattr(torch.Tensor, "__dlpack_c_exchange_api__")
+        assert native.use_exchange_api(wanted) == (wanted and has_table)
+    yield
+    if native := native_module():
+        native.use_exchange_api(True)
+
+
+def both_ways(group, name):
+    return getattr(group, name), lambda *a, **k: getattr(group, f"i{name}")(*a, **k).wait()
+
+
+def assert_tensor(actual, wanted):
+    assert type(actual) is torch.Tensor
+    assert (actual.dtype, actual.shape, actual.device.type) == (wanted.dtype, wanted.shape, "cpu")
+    assert not actual.requires_grad
+    assert torch.equal(actual, wanted)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.complex64])
+def test_results_have_no_history(world, dtype):
+    leaf = torch.nn.Parameter(torch.ones(2, 3, dtype=dtype))
+    ones = leaf.detach().clone()
+    for x in (leaf, leaf * 1):
+        for call in both_ways(world, "allreduce"):
+            assert_tensor(call(x), ones * world.size)
+        assert_tensor(world.allgather(x), torch.stack([ones] * world.size))
+        assert_tensor(world.allgatherv(x), torch.cat([ones] * world.size))
+    assert torch.equal(leaf, ones)
+
+
+def test_out_may_be_a_leaf_that_requires_grad(world):
+    for call in both_ways(world, "broadcast"):
+        weight = torch.nn.Parameter(torch.full((3,), world.rank + 2.0))
+        assert call(weight, out=weight) is weight
+        assert weight.is_leaf
+        (weight * weight).sum().backward()
+        assert weight.grad.tolist() == [4, 4, 4]
+
+
+def test_lazy_and_expanded_views_are_read_by_value(world):
+    z = torch.tensor([1 + 2j, 3 - 4j])
+    views = [z.conj(), z.conj().imag, z[:1].conj().imag, torch._neg_view(torch.ones(2))]
+    views += [torch.arange(3.0).expand(2, 3), torch.arange(512).reshape((2,) * 9)]
+    views.append(
+        torch.frombuffer(
+            bytearray(b"\0" + np.ones(9, "f4").tobytes()), dtype=torch.float32, offset=1
+        )
+    )
+    for x in views:
+        values = torch.tensor(x.tolist(), dtype=x.dtype)
+        for call in both_ways(world, "allreduce"):
+            assert_tensor(call(x), values * world.size)
+
+
+def freed():
+    tensor = torch.ones(2)
+    tensor.untyped_storage().resize_(0)
+    return tensor
+
+
+def wrapper():
+    class Wrapper(torch.Tensor):
+        @classmethod
+        def __torch_dispatch__(cls, *arguments):
+            raise NotImplementedError
+
+    return torch.Tensor._make_wrapper_subclass(Wrapper, (2,))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    ("argument", "make", "words"),
+    [
+        ("x", lambda: torch.ones(2).to_sparse(), "to_dense"),
+        ("x", lambda: torch.ones(2, 2).to_sparse_csr(), "to_dense"),
+        ("x", lambda: torch.ones(2, device="meta"), "x is a tensor on meta"),
+        ("x", lambda: torch.nested.nested_tensor([torch.ones(2), torch.ones(1)]), "nested"),
+        ("x", lambda: torch.ones(2).to(torch.float8_e5m2), "float8_e5m2"),
+        ("x", freed, "no memory"),
+        ("x", wrapper, "no memory"),
+        ("out", lambda: torch.ones(2, device="meta"), "out is a tensor on meta"),
+        ("out", lambda: torch.ones(1).expand(2), "overlaps itself"),
+        ("out", lambda: torch._neg_view(torch.ones(2)), "negated"),
+        ("out", lambda: torch.ones(2, dtype=torch.float64), "dtype float32"),
+    ],
+)
+def test_an_unfit_tensor_is_refused_on_every_rank(world, argument, make, words):
+    out = torch.zeros(2)
+    arguments = {"x": torch.ones(2), "out": out}
+    if world.rank == 0:
+        arguments[argument] = make()
+    with pytest.raises(mpicoll.PeerError if world.rank else (TypeError, ValueError), match=words):
+        world.allreduce(**arguments)
+    assert out.tolist() == [0, 0]
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.bfloat16])
+@pytest.mark.parametrize("shape", [(), (0, 2), (3000,)])
+def test_a_rank_that_passes_nothing_gets_a_tensor(world, dtype, shape):
+    x = torch.full(shape, 7, dtype=dtype)
+    is_root = world.rank == 0
+    for delay in (0, 0.01):
+        time.sleep(delay * is_root)
+        assert_tensor(world.broadcast(x if is_root else None), x)
+    assert_tensor(world.ibroadcast(x if is_root else None).wait(), x)
+    assert_tensor(world.scatter(torch.stack([x] * world.size) if is_root else None), x)
+    assert_tensor(world.scatterv([x[None]] * world.size if is_root else None), x[None])
+    assert_tensor(
+        world.sendrecv(x, (world.rank + 1) % world.size, (world.rank - 1) % world.size), x
+    )
+
+
+def test_each_rank_gets_its_own_kind_call_after_call(world):
+    for turn in range(4):
+        x = torch.ones(3) if (world.rank + turn) % 2 else np.ones(3, "f4")
+        assert type(world.allreduce(x)) is type(x)
+        from_root = world.broadcast(None if world.rank else x)
+        assert type(from_root) is (torch.Tensor if turn % 2 else np.ndarray)
+        other = np.zeros(3, "f4") if isinstance(x, torch.Tensor) else torch.zeros(3)
+        assert world.allreduce(x, out=other) is other
+        assert other.tolist() == [world.size] * 3
+
+
+def test_the_default_device_does_not_move_results(world):
+    x = torch.ones(2)
+    with torch.device("meta"):
+        results = world.allreduce(x), world.allgather(x)[0], world.iallreduce(x).wait()
+    assert [result.tolist()[0] for result in results] == [world.size, 1, world.size]
+
+
+def test_tensors_can_still_be_resized(world):
+    x = torch.ones(4)
+    for tensor in (x, world.allreduce(x), world.iallreduce(x[::2]).wait()):
+        assert tensor.resize_(1000).shape == (1000,)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_nothing_is_copied(world, dtype):
+    x = torch.ones(12 << 20, dtype=dtype, requires_grad=True)
+    tracemalloc.start()  # which sees NumPy's memory; the profiler sees torch's
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        world.allreduce(x, op="max", out=x)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 16 << 20
+    assert not any(event.cpu_memory_usage > 0 for event in profile.function_events)
+
+
+def test_plain_calls_skip_the_general_path(world, monkeypatch):
+    pieces = torch.nn.Parameter(torch.ones(world.size, 2))
+    half = torch.ones(2, dtype=torch.bfloat16)
+    monkeypatch.setattr(world, "_operation", None)
+    assert world.allreduce(half, out=half).tolist() == [world.size] * 2
+    assert world.allreduce(pieces).shape == world.alltoall(pieces).shape == pieces.shape
+    assert world.reduce_scatter(pieces).tolist() == [world.size] * 2
+    monkeypatch.undo()
+
+
+def test_the_gpu_is_left_alone(world):
+    x = torch.ones(2)
+    if world.rank == 0:  # the others cannot finish before it calls, so it looks while they wait
+        world.mpi_comm.Barrier()
+    works = [world.iallreduce(x), world.ibroadcast(x), world.iallgatherv(x)]
+    queued = dict(order.queue)
+    if world.rank:
+        world.mpi_comm.Barrier()
+    mpicoll.wait_all(works)
+    assert not queued
+    assert not device.is_cuda_started()
+    assert not torch.cuda.is_initialized()
+    assert "cupy" not in sys.modules
