@@ -13,8 +13,9 @@ from mpicoll.errors import (
     PeerError,
 )
 from mpicoll.group import Group
+from mpicoll.launch.signals import watch_signals
 from mpicoll.work import Work, wait_all
-from mpicoll.world import from_mpi, init
+from mpicoll.world import declare_groups, from_mpi, get_group, has_group, init
 
 __version__ = "0.1.0"
 
@@ -28,7 +29,11 @@ __all__ = [
     "MismatchError",
     "PeerError",
     "Work",
+    "declare_groups",
     "from_mpi",
+    "get_group",
+    "has_group",
     "init",
     "wait_all",
+    "watch_signals",
 ]

@@ -10,7 +10,6 @@ from mpicoll.gpu import order
 from mpicoll.routing import Router
 from mpicoll.step import DEVICE, DIFFERENT, DONE, FAULTY, UNSIZED, Program, Step, Verdict, read_note
 from mpicoll.transports.interface import Meeting, Transport
-from mpicoll.transports.mpi.link import allgather_objects
 
 
 class Agreement:
@@ -53,8 +52,7 @@ class Agreement:
             yield False
 
     def _explain(self, step: Step) -> Program[None]:
-        comm = self.router.host.link.comm
-        reports = yield from allgather_objects(comm, report_on(step, self.rank))
+        reports = yield from self.router.host.link.allgather_objects(report_on(step, self.rank))
         context = name_call(str(step.kind), self.group)
         if step.fault is not None:
             raise Refusal(in_context(step.fault, context))

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from mpi4py import MPI
 
@@ -17,9 +18,12 @@ from mpicoll.errors import (
     name_ranks,
     warn_once,
 )
+from mpicoll.launch.processes import this_process
+from mpicoll.roster import Roster
 from mpicoll.step import Program
 from mpicoll.transports.interface import Meeting
-from mpicoll.transports.mpi.link import Link, allgather_objects
+from mpicoll.transports.mpi.lane import Lane
+from mpicoll.transports.mpi.link import Link
 from mpicoll.transports.mpi.meeting import MpiMeeting
 from mpicoll.transports.shm import segment
 
@@ -33,37 +37,74 @@ _unfinished_copies: dict[int, tuple[MPI.Intracomm, MPI.Request]] = {}
 @dataclass
 class Footing:
     link: Link
-    control_comm: MPI.Intracomm
-    public_comm: MPI.Intracomm
+    control_link: Link
+    public_comm: MPI.Intracomm | None  # on a lane, None until it is asked for
     meeting: Meeting
-    local_rank: int
-    local_size: int
-    world_ranks: tuple[int, ...]
-    gpu_policy: str  # "nccl" or "mpi" if any rank asked for it, else "auto"
+    roster: Roster
+    transports: frozenset[str]  # every option that some rank asked for
+
+    @property
+    def gpu_policy(self) -> str:
+        return next((name for name in ("nccl", "mpi") if name in self.transports), "auto")
+
+    def free(self, *, may_hold_messages: bool) -> None:
+        if self.public_comm is not None:
+            self.public_comm.free()
+        if not isinstance(self.link, Lane):
+            self.control_link.comm.Free()
+            # Else it is leaked, so that no later communicator meets its stale messages.
+            if not may_hold_messages:
+                self.link.comm.Free()
 
 
-def build(comm: MPI.Intracomm, name: str, transport: str, timeout: float | None) -> Footing:
-    context = name_call("set-up", name)
-    program = _build(comm, context, transport)
-    outcome: list[Footing] = []
+def drive(
+    program: Program[T], timeout: float | None, is_hopeless: Callable[[], bool] = bool
+) -> T | None:
+    """Runs a program that belongs to no group's schedule. None if it was given up."""
+    outcome: list[T] = []
 
     def finished() -> bool:
         try:
             next(program)
         except StopIteration as stop:
             outcome.append(stop.value)
-        return bool(outcome)
+        return bool(outcome) or is_hopeless()
 
     try:
-        if progress.poll_until(finished, timeout):
-            return outcome[0]
+        progress.poll_until(finished, timeout)
     finally:
         program.close()
+    return outcome[0] if outcome else None
+
+
+def build(comm: MPI.Intracomm, name: str, transport: str, timeout: float | None) -> Footing:
+    context = name_call("set-up", name)
+    if footing := drive(_build(comm, context, transport), timeout):
+        return footing
     raise CollectiveTimeout(
         f"{context}: not every rank arrived within {timeout:g} s. All of them have to call init or "
         "from_mpi, in the same order.",
         (rank for rank in range(comm.size) if rank != comm.rank),
     )
+
+
+def build_comm(parent: Footing, members: Sequence[int]) -> Program[MPI.Intracomm]:
+    # A rank that failed in the call before never gets here, so none blocks in MPI waiting for it.
+    yield from parent.link.await_members(members)
+    return parent.link.create_comm(members)
+
+
+def build_part(parent: Footing, members: Sequence[int], name: str) -> Program[Footing]:
+    comm = yield from build_comm(parent, members)
+    roster = parent.roster.among(members)
+    return (yield from _complete(comm, roster, parent.transports, name_call("set-up", name)))
+
+
+def build_on_lane(
+    lane: Lane, roster: Roster, transports: frozenset[str], name: str
+) -> Program[Footing]:
+    meeting = yield from _meeting(lane, roster, transports, name_call("shrink", name))
+    return Footing(lane, lane, None, meeting, roster, transports)
 
 
 def _copy(comm: MPI.Intracomm) -> Program[MPI.Intracomm]:
@@ -77,43 +118,55 @@ def _copy(comm: MPI.Intracomm) -> Program[MPI.Intracomm]:
     return copy
 
 
-def _build(parent: MPI.Intracomm, context: str, transport: str) -> Program[Footing]:
-    comm = yield from _copy(parent)
-    asked = yield from allgather_objects(comm, transport)
-    # All ranks are here now, so the one call without a nonblocking form cannot wait long.
-    node = comm.Split_type(MPI.COMM_TYPE_SHARED, key=comm.rank)
-    local_rank, local_size = node.rank, node.size
-    node.Free()
-
-    link = Link(comm)
-    try:
-        meeting = yield from _meeting(link, asked, local_size, context)
-    except CollectiveError:
-        comm.Free()
-        raise
-    members, everyone = comm.Get_group(), MPI.COMM_WORLD.Get_group()
-    world_ranks = tuple(members.Translate_ranks(None, everyone))
+def _ranks_in(outer: MPI.Intracomm, inner: MPI.Comm) -> tuple[int, ...]:
+    members, everyone = inner.Get_group(), outer.Get_group()
+    ranks = tuple(members.Translate_ranks(None, everyone))
     members.Free()
     everyone.Free()
-    control, public = (yield from _copy(comm)), (yield from _copy(comm))
-    gpu_policy = next((name for name in ("nccl", "mpi") if name in asked), "auto")
-    return Footing(link, control, public, meeting, local_rank, local_size, world_ranks, gpu_policy)
+    return ranks
 
 
-def _meeting(link: Link, asked: list[Any], local_size: int, context: str) -> Program[Meeting]:
-    """`asked` is each rank's transport option; "auto" goes along with the others."""
+def _build(parent: MPI.Intracomm, context: str, transport: str) -> Program[Footing]:
+    comm = yield from _copy(parent)
+    offers = yield from Link(comm).allgather_objects((transport, this_process()))
+    asked, processes = zip(*offers, strict=True)
     against_mpi = [rank for rank, transport in enumerate(asked) if transport in ("shm", "nccl")]
     if "mpi" in asked and against_mpi:
+        comm.Free()
         raise MismatchError(
             f'{context}: some ranks asked for transport "mpi", but not {name_ranks(against_mpi)}. '
             "Pass the same transport, and set MPICOLL_TRANSPORT alike, on every rank.",
             against_mpi,
         )
-    insisting = "shm" in asked
-    if "mpi" in asked or (local_size < link.size and not insisting):
+    # All ranks are here now, so the one call without a nonblocking form cannot wait long.
+    node = comm.Split_type(MPI.COMM_TYPE_SHARED, key=comm.rank)
+    on_node = {rank: processes[rank] for rank in _ranks_in(comm, node)}
+    node.Free()
+    roster = Roster(comm.rank, _ranks_in(MPI.COMM_WORLD, comm), on_node)
+    return (yield from _complete(comm, roster, frozenset(asked), context))
+
+
+def _complete(
+    comm: MPI.Intracomm, roster: Roster, transports: frozenset[str], context: str
+) -> Program[Footing]:
+    link = Link(comm)
+    try:
+        meeting = yield from _meeting(link, roster, transports, context)
+    except CollectiveError:
+        comm.Free()
+        raise
+    control, public = (yield from _copy(comm)), (yield from _copy(comm))
+    return Footing(link, Link(control), public, meeting, roster, transports)
+
+
+def _meeting(
+    link: Link, roster: Roster, transports: frozenset[str], context: str
+) -> Program[Meeting]:
+    insisting, spans_nodes = "shm" in transports, len(roster.on_node) < link.size
+    if "mpi" in transports or (spans_nodes and not insisting):
         return MpiMeeting(link)
     try:
-        if local_size < link.size:
+        if spans_nodes:
             raise Unavailable('the group spans nodes. Use transport="auto"')
         return (yield from segment.open_meeting(link))
     except Unavailable as reason:

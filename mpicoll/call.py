@@ -35,12 +35,19 @@ class Kind(enum.IntEnum):
     ALLGATHER_OBJECT = enum.auto()
     SCATTER_OBJECT = enum.auto()
     CONNECT = enum.auto()
+    ALLREDUCE_MANY = enum.auto()
+    BROADCAST_MANY = enum.auto()
+    SPLIT = enum.auto()
+    SPLIT_BY_NODE = enum.auto()
+    DUP = enum.auto()
+    DECLARE_GROUPS = enum.auto()
     # Point to point.
     SEND = enum.auto()
     RECV = enum.auto()
     SENDRECV = enum.auto()
     SEND_OBJECT = enum.auto()
     RECV_OBJECT = enum.auto()
+    SUBGROUP = enum.auto()
 
     def __str__(self) -> str:
         return self.name.lower()

@@ -2,11 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import NamedTuple
 
-from mpicoll.errors import CollectiveError, CollectiveTimeout, GroupClosedError, PeerError
+from mpicoll.errors import (
+    CollectiveError,
+    CollectiveTimeout,
+    GroupClosedError,
+    PeerError,
+    name_ranks,
+)
 
 REBUILD = "mpicoll.init() on all ranks builds a fresh one"
+RECOVER = f"{REBUILD}, and shrink() one of the ranks that are left"
 
 
 class Cause(NamedTuple):
@@ -21,11 +29,16 @@ class Cause(NamedTuple):
     def fault_of(cls, rank: int, deed: str) -> Cause:
         return cls(f"rank {rank} {deed}", f"See what rank {rank} printed", (rank,))
 
+    @classmethod
+    def death_of(cls, ranks: Collection[int]) -> Cause:
+        remedy = "Look for a crash there, or a kill for lack of memory"
+        return cls(f"{name_ranks(ranks)} died", remedy, tuple(sorted(ranks)))
+
     def is_fault_of(self, rank: int) -> bool:
         return self.ranks == (rank,) and not self.is_timeout
 
     def error(self, context: str, rank: int) -> CollectiveError:
-        state = f"The group is broken; {REBUILD}."
+        state = f"The group is broken; {RECOVER}."
         if self.is_fault_of(rank):
             return GroupClosedError(f"{context}: {self.text}. {state}", self.ranks)
         error_type = CollectiveTimeout if self.is_timeout else PeerError

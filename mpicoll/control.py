@@ -7,16 +7,16 @@ message can be left on them for a later communicator to match.
 
 from __future__ import annotations
 
-import pickle
-from collections import Counter, defaultdict, deque
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from mpi4py import MPI
-
 from mpicoll.cause import Cause
 from mpicoll.operation import Transfer
-from mpicoll.transports.mpi.link import abandon
+from mpicoll.roster import Roster
+from mpicoll.transports.interface import peers_of
+from mpicoll.transports.mpi.link import CONTROL_TAG, Link
+from mpicoll.transports.mpi.post import Post
 
 
 class Goodbye(NamedTuple):
@@ -25,6 +25,7 @@ class Goodbye(NamedTuple):
     received: dict[int, int]
     cause: Cause | None  # None if the rank simply left
     manner: str  # how it left, such as "closed the group"
+    milestone: int
 
 
 class Question(NamedTuple):
@@ -45,62 +46,43 @@ class Ledger:
 
 
 class Control:
-    def __init__(self, comm: MPI.Intracomm) -> None:
-        self.comm = comm
-        self.rank, self.size = comm.rank, comm.size
+    def __init__(self, link: Link, roster: Roster) -> None:
+        self.rank, self.size = link.rank, link.size
+        self.peers = peers_of(link.rank, link.size)
+        self.roster = roster
         self.ledger = Ledger()
+        self.milestone = 0
         self.goodbyes: dict[int, Goodbye] = {}  # in the order of arrival
         self.answers: dict[int, Answer] = {}
         self.lowest_asker: dict[int, int] = {}  # of the latest collective that was asked about
         self.own_goodbye: Goodbye | None = None
-        self._status = MPI.Status()
-        self._sending: list[tuple[int, MPI.Request]] = []
-        self._arriving: deque[tuple[int, bytearray, MPI.Request]] = deque()
-
-    @property
-    def peers(self) -> list[int]:
-        return [*range(self.rank + 1, self.size), *range(self.rank)]
+        self._post = Post(link, CONTROL_TAG)
 
     @property
     def is_flushed(self) -> bool:
-        return not self._sending
+        unreached = self._post.unreached
+        return not unreached or unreached <= self.roster.known_dead()
 
     @property
-    def all_have_left(self) -> bool:
-        return len(self.goodbyes) == self.size - 1
-
-    def _send(self, peer: int, record: object) -> None:
-        self._sending.append((peer, self.comm.Isend(pickle.dumps(record), peer)))
+    def present(self) -> set[int]:
+        """The peers that have not said goodbye."""
+        return set(self.peers) - self.goodbyes.keys()
 
     def ask(self, number: int) -> None:
         self.answers = {}
-        for peer in self.peers:
-            if peer not in self.goodbyes:
-                self._send(peer, Question(number))
+        self._post.send(Question(number), self.present - self.roster.known_dead())
 
     def say_goodbye(self, completed: int, cause: Cause | None, manner: str) -> None:
-        self.own_goodbye = Goodbye(completed, {}, {}, cause, manner)
-        ledger = self.ledger
-        for peer in self.peers:
+        self.own_goodbye = Goodbye(completed, {}, {}, cause, manner, self.milestone)
+        ledger, dead = self.ledger, self.roster.known_dead()
+        for peer in (peer for peer in self.peers if peer not in dead):
             sent, received = dict(ledger.sent.get(peer, {})), dict(ledger.received.get(peer, {}))
-            self._send(peer, self.own_goodbye._replace(sent=sent, received=received))
+            self._post.send(self.own_goodbye._replace(sent=sent, received=received), [peer])
 
     def poll(self, entered: int) -> None:
         """Reads what has arrived, and answers questions."""
-        comm, status = self.comm, self._status
-        # Twice, because a probe may only set off the progress that the next one sees.
-        while message := comm.Improbe(status=status) or comm.Improbe(status=status):
-            data = bytearray(status.Get_count())
-            self._arriving.append((status.Get_source(), data, message.Irecv(data)))
-        for _ in range(len(self._arriving)):
-            peer, data, request = self._arriving[0]
-            if request.Test():
-                self._read(peer, pickle.loads(data), entered)
-                self._arriving.popleft()
-            else:
-                self._arriving.rotate(-1)
-        if self._sending:
-            self._sending = [(peer, sent) for peer, sent in self._sending if not sent.Test()]
+        for peer, record in self._post.read():
+            self._read(peer, record, entered)
 
     def _read(self, peer: int, record: object, entered: int) -> None:
         if isinstance(record, Goodbye):
@@ -110,7 +92,7 @@ class Control:
         elif isinstance(record, Question) and self.own_goodbye is None:
             lowest = min(peer, self.lowest_asker.get(record.number, peer))
             self.lowest_asker = {record.number: lowest}
-            self._send(peer, Answer(record.number, entered))
+            self._post.send(Answer(record.number, entered), [peer])
 
     def strands(self, peer: int, transfer: Transfer) -> bool:
         """Whether this peer has left without doing its half of the transfer."""
@@ -138,4 +120,4 @@ class Control:
         )
 
     def abandon(self) -> None:
-        abandon((), [*(sent for _, sent in self._sending), *(r for _, _, r in self._arriving)])
+        self._post.abandon()

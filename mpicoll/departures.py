@@ -6,16 +6,16 @@ import math
 import os
 import sys
 import time
-from dataclasses import dataclass
 from threading import Lock, get_ident
 
 from mpi4py import MPI
 
 from mpicoll import progress, settings
-from mpicoll.control import Control
 from mpicoll.errors import CollectiveError, name_ranks
 from mpicoll.launch import exits
-from mpicoll.schedule import Schedule
+from mpicoll.launch.resilience import is_resilient
+from mpicoll.member import Member
+from mpicoll.roster import lost_ranks
 from mpicoll.transports.mpi.link import release_abandoned
 from mpicoll.transports.nccl.connection import finish_aborts
 
@@ -24,25 +24,18 @@ _CULPRIT_FIRST_SECONDS = 1.0
 _FLUSH_SECONDS = 2.0
 
 
-@dataclass(eq=False)
-class Member:
-    """This rank's place in one group, kept until every other member has said goodbye too."""
-
-    schedule: Schedule
-    control: Control
-    data_comm: MPI.Intracomm
-    public_comm: MPI.Intracomm
-
-
 class _Process:
     def __init__(self) -> None:
         self.members: list[Member] = []
+        # Of broken groups that other ranks may yet shrink, though all have said goodbye.
+        self.unsettled: list[Member] = []
         self.lock = Lock()
         self.is_hooked = False
         self.on_exception = "abort"
         # The timeout of the last group that broke, unless all ranks have met again since.
         self.broken_timeout: float | None = None
-        self.has_left = False  # after an exception, on purpose: the others go on
+        self.has_left = False  # on purpose, or put out by a shrink: the others go on
+        self.is_expelled = False
 
 
 _process = _Process()
@@ -52,8 +45,8 @@ def take_charge(on_exception: str | None, *, finalize: bool) -> None:
     """Hooks the process's ways out, once; and sets what an uncaught exception does."""
     if not _process.is_hooked:
         _process.is_hooked = True
-        _process.on_exception = "leave" if exits.is_interactive() else "abort"
-        exits.before_finalize(_leave_all, then_finalize=finalize)
+        _process.on_exception = "leave" if exits.is_interactive() or is_resilient() else "abort"
+        exits.before_finalize(_leave_all, then_finalize=finalize and not is_resilient())
         if MPI.COMM_WORLD.size > 1:
             exits.on_uncaught(_after_uncaught)
         os.register_at_fork(after_in_child=_disown_all)
@@ -70,8 +63,10 @@ def exception_policy() -> str:
 def join(member: Member) -> None:
     _retire_finished()
     _process.members.append(member)
+    lost_ranks.difference_update(member.footing.roster.world_ranks)
     if member.control.size == MPI.COMM_WORLD.size:
-        _process.broken_timeout, _process.has_left = None, False
+        _process.broken_timeout, _process.has_left, _process.is_expelled = None, False, False
+        _process.unsettled = []
         for earlier in _process.members:
             earlier.schedule.is_forgiven = earlier.schedule.cause is not None
 
@@ -83,6 +78,7 @@ def close(member: Member, manner: str) -> None:
     if schedule.ended is None:
         schedule.check_free()
         progress.inside(schedule, progress.poll_until, lambda: schedule.close_if_idle(manner), None)
+    member.resign()
     _retire_finished()
 
 
@@ -96,38 +92,35 @@ def abort(member: Member, error: BaseException | None) -> None:
     progress.inside(schedule, schedule.abort, error)
 
 
+def note_expulsion() -> None:
+    """Whatever this rank does next must not end the job, which is now the others'."""
+    _process.has_left = _process.is_expelled = True
+
+
 def _retire_finished() -> None:
     """Frees the communicators of groups that all members have left."""
     if not _process.lock.acquire(blocking=False):
         return
     try:
         for member in [member for member in _process.members if member.schedule.ended]:
-            control, schedule = member.control, member.schedule
-            with schedule.lock:
-                control.poll(0)
-                is_over = control.all_have_left and control.is_flushed
-                if is_over:
-                    progress.open_runners.pop(schedule, None)
-            if is_over:
+            schedule = member.schedule
+            if member.retire():
                 _process.members.remove(member)
                 if schedule.cause is not None and not schedule.is_forgiven:
                     _process.broken_timeout = schedule.timeout or math.inf
-                schedule.abort_transports()
-                control.comm.Free()
-                member.public_comm.free()
-                # Else it is leaked, so that no later communicator meets its stale messages.
-                if control.left_nothing_behind():
-                    member.data_comm.Free()
+                    _process.unsettled = [m for m in (*_process.unsettled, member) if m.may_shrink]
         release_abandoned()
     finally:
         _process.lock.release()
 
 
 def _after_uncaught(error: BaseException) -> None:
-    if _process.on_exception == "abort":
+    if _process.on_exception == "abort" and not _process.is_expelled:
         is_bystander = isinstance(error, CollectiveError)
         exits.end_job(_CULPRIT_FIRST_SECONDS if is_bystander else 0)
-    _process.has_left = all(m.schedule.cause is None or m.schedule.is_own for m in _process.members)
+    _process.has_left = _process.is_expelled or all(
+        m.schedule.cause is None or m.schedule.is_own for m in _process.members
+    )
     for member in list(_process.members):
         if member.control.size > 1:
             abort(member, error)
@@ -136,7 +129,7 @@ def _after_uncaught(error: BaseException) -> None:
 def _disown_all() -> None:
     for member in _process.members:
         member.schedule.disown()
-    _process.members = []
+    _process.members, _process.unsettled = [], []
     _process.lock = Lock()
 
 
@@ -151,6 +144,9 @@ def _leave_all() -> None:
         progress.poll_until(
             lambda: all([m.schedule.close_if_idle("exited") for m in members]), None
         )
+        for member in (*members, *_process.unsettled):
+            if not member.schedule.is_forgiven:
+                member.resign()
         _await_goodbyes()
     except KeyboardInterrupt:
         exits.end_job()
@@ -161,29 +157,45 @@ def _leave_all() -> None:
         finish_aborts()
 
 
-def _await_goodbyes() -> None:
-    def all_retired() -> bool:
-        _retire_finished()
-        return not _process.members
+def _all_retired() -> bool:
+    _retire_finished()
+    return not _process.members
 
+
+def _only_lost_ranks_remain() -> bool:
+    return _all_retired() or not any(member.awaits_survivors() for member in _process.members)
+
+
+def _end_job_for(member: Member, limit: float) -> None:
+    schedule, control = member.schedule, member.control
+    state = f"broke when {schedule.cause.text}" if schedule.cause else "has lost a rank"
+    sys.stderr.write(
+        f"mpicoll: rank {control.rank} is ending the job. Group {schedule.group!r} {state}, and "
+        f"{limit:g} s after this rank's exit there is still no word from "
+        f"{name_ranks(control.present)}. MPICOLL_EXIT_TIMEOUT sets this limit.\n"
+    )
+    exits.end_job()
+
+
+def _await_goodbyes() -> None:
     if "mpi4py.run" in sys.modules:
         # `python -m mpi4py` may be about to abort the job, which no wait of ours should delay.
-        progress.poll_until(all_retired, _FLUSH_SECONDS)
+        progress.poll_until(_all_retired, _FLUSH_SECONDS)
         return
     limit = settings.exit_timeout()
-    progress.poll_until(all_retired, limit)
+    progress.poll_until(_only_lost_ranks_remain, limit)
+    if is_resilient():  # MPI is never finalized, so this rank need not outlast the others
+        return
     for member in _process.members:
-        schedule, control = member.schedule, member.control
-        if schedule.cause is not None and not schedule.is_forgiven and not _process.has_left:
-            silent = [peer for peer in control.peers if peer not in control.goodbyes]
-            sys.stderr.write(
-                f"mpicoll: rank {control.rank} is ending the job. Group {schedule.group!r} broke "
-                f"when {schedule.cause.text}, and {limit:g} s after this rank's exit there is "
-                f"still no word from {name_ranks(silent)}. MPICOLL_EXIT_TIMEOUT sets this limit.\n"
-            )
-            exits.end_job()
-    while not all_retired():
+        schedule = member.schedule
+        is_excused = schedule.is_forgiven or member.has_successor or _process.has_left
+        if schedule.cause is not None and not is_excused:
+            _end_job_for(member, limit)
+    while not _only_lost_ranks_remain():
         time.sleep(0.02)
+    # MPI_Finalize would wait for the lost ones for ever.
+    if not progress.poll_until(_all_retired, limit):
+        _end_job_for(_process.members[0], limit)
     # The others know of the break. They get time to save their work, up to a limit.
     if _process.broken_timeout is not None and not _process.has_left:
         bound = limit + _process.broken_timeout

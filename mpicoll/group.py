@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, cast
 
+from mpicoll import names
 from mpicoll.call import (
     ALLGATHER,
     ALLREDUCE,
@@ -23,6 +24,9 @@ from mpicoll.call import (
     Kind,
     Source,
 )
+from mpicoll.errors import in_context, name_call
+from mpicoll.launch.signals import stop_was_requested
+from mpicoll.recipe import Recipe, checked_ranks
 from mpicoll.work import Work
 
 if TYPE_CHECKING:
@@ -48,6 +52,8 @@ class Group(ABC):
     """Each member's rank in the whole job."""
     transport: str
     """What carries host arrays: "shm" or "mpi"."""
+    _milestone: int
+    """How far this rank has got. After a shrink, the furthest that any survivor had."""
 
     @property
     @abstractmethod
@@ -94,6 +100,22 @@ class Group(ABC):
     def _submit(self, call: Call) -> Work:
         """Starts a call without waiting for any peer."""
 
+    @abstractmethod
+    def _derive(self, recipe: Recipe) -> Group | None:
+        """The new group, not yet under its name; None on a rank that is not in it."""
+
+    @abstractmethod
+    def _shrink(self) -> Group:
+        """The survivors' group, not yet under its name."""
+
+    @abstractmethod
+    def _has_ended(self) -> bool:
+        """Whether it is closed, or known here to be broken."""
+
+    def _is_usable(self) -> bool:
+        """The opposite of `_has_ended`, after reading any news of a break on another rank."""
+        return not self._has_ended()
+
     def _run(self, call: Call) -> Any:
         return self._submit(call).wait()
 
@@ -126,6 +148,55 @@ class Group(ABC):
         """Starts NCCL now, on all ranks, and not in the first collective on GPU arrays."""
         self._run(Call(Kind.CONNECT))
 
+    def stop_requested(self) -> bool:
+        """True on all ranks at the same call, once any has received SIGUSR1 or SIGTERM.
+
+        It is a collective, and `mpicoll.watch_signals()` turns it on.
+        """
+        return bool(self.allreduce(stop_was_requested(), op="or"))
+
+    # New groups. Each starts with this one's timeout, transport option and GPU, and outlives it.
+
+    def split(
+        self, color: Hashable, *, key: float | None = None, name: str | None = None
+    ) -> Group | None:
+        """The ranks that pass the same color, ordered by `key`, then by rank. None for None."""
+        return self._make(Recipe(Kind.SPLIT, name, color, key))
+
+    def split_by_node(self, *, name: str | None = None) -> Group:
+        """The ranks on this one's node."""
+        return cast(Group, self._make(Recipe(Kind.SPLIT_BY_NODE, name)))
+
+    def dup(self, *, name: str | None = None) -> Group:
+        """The same ranks, with an order of calls of their own."""
+        return cast(Group, self._make(Recipe(Kind.DUP, name)))
+
+    def subgroup(self, ranks: Iterable[int], *, name: str | None = None) -> Group | None:
+        """These ranks, in this order. Only they need to call; any other gets None at once."""
+        try:
+            members = checked_ranks(ranks, self.size)
+        except (TypeError, ValueError) as error:
+            raise in_context(error, name_call(str(Kind.SUBGROUP), self.name)) from None
+        if self.rank not in members:
+            return None
+        return self._make(Recipe(Kind.SUBGROUP, name, ranks=members))
+
+    def _make(self, recipe: Recipe) -> Group | None:
+        group = self._derive(recipe)
+        if group is not None and recipe.name is not None:
+            names.register(group)
+        return group
+
+    def shrink(self) -> Group:
+        """After a failure: the ranks that are left, in their old order and under this name.
+
+        Every survivor calls it, and all get the same members. A rank that the others went on
+        without gets GroupClosedError. If this group still works, the call breaks it.
+        """
+        successor = self._shrink()
+        names.hand_over(self, successor)
+        return successor
+
     # Reductions
 
     def allreduce(self, x: Any, *, op: Op = "sum", out: Any = None) -> Any:
@@ -148,11 +219,19 @@ class Group(ABC):
         """(N, *S) -> S: rank r gets every rank's `x[r]`, combined."""
         return self._call(REDUCE_SCATTER, x, out, op, 0)
 
+    def allreduce_many(self, arrays: Any, *, op: Op = "sum", out: Any = None) -> Any:
+        """A list or dict of arrays of any dtypes and shapes -> the same, each as `allreduce`."""
+        return self._run(Call(Kind.ALLREDUCE_MANY, arrays, out, op))
+
     # Moves
 
     def broadcast(self, x: Any = None, *, root: int = 0, out: Any = None) -> Any:
         """S on the root -> S. Elsewhere `x` is only compared: pass `out=x` to fill it."""
         return self._call(BROADCAST, x, out, None, root)
+
+    def broadcast_many(self, arrays: Any = None, *, root: int = 0, out: Any = None) -> Any:
+        """A list or dict of arrays on the root -> the same, each as `broadcast`."""
+        return self._run(Call(Kind.BROADCAST_MANY, arrays, out, root=root))
 
     def gather(self, x: Any, *, root: int = 0, out: Any = None) -> Any:
         """S -> (N, *S) on the root, None elsewhere."""
@@ -255,6 +334,12 @@ class Group(ABC):
 
     def ireduce_scatter(self, x: Any, *, op: Op = "sum", out: Any = None) -> Work:
         return self._submit(Call(REDUCE_SCATTER, x, out, op))
+
+    def iallreduce_many(self, arrays: Any, *, op: Op = "sum", out: Any = None) -> Work:
+        return self._submit(Call(Kind.ALLREDUCE_MANY, arrays, out, op))
+
+    def ibroadcast_many(self, arrays: Any = None, *, root: int = 0, out: Any = None) -> Work:
+        return self._submit(Call(Kind.BROADCAST_MANY, arrays, out, root=root))
 
     def ibroadcast(self, x: Any = None, *, root: int = 0, out: Any = None) -> Work:
         return self._submit(Call(BROADCAST, x, out, root=root))

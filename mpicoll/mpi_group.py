@@ -7,25 +7,28 @@ from typing import Any
 
 from mpi4py import MPI
 
-from mpicoll import departures, progress, settings
+from mpicoll import departures, names, progress, settings
 from mpicoll.agreement import Agreement
 from mpicoll.arrays import Arrays
 from mpicoll.bootstrap import Footing
 from mpicoll.call import ALLTOALL, POINT_TO_POINT, Call, Kind, Label
-from mpicoll.calls import fixed, objects, ragged
+from mpicoll.calls import fixed, membership, objects, ragged
 from mpicoll.calls.messages import Messenger
 from mpicoll.control import Control
 from mpicoll.dtypes import OP_CODES
-from mpicoll.errors import GroupClosedError, Refusal, in_context, name_call
+from mpicoll.errors import GroupClosedError, MismatchError, Refusal, in_context, name_call
 from mpicoll.gpu.device import DeviceChoice, NoGpu
 from mpicoll.gpu_shortcut import GpuShortcut
 from mpicoll.group import Group
+from mpicoll.member import Member
 from mpicoll.operation import Operation
 from mpicoll.progress import is_from_signal_handler, waiting_threads
+from mpicoll.recipe import Recipe
 from mpicoll.routing import Router
 from mpicoll.schedule import Schedule
 from mpicoll.shortcut import Shortcut
 from mpicoll.step import Program, failing
+from mpicoll.succession import Expelled
 from mpicoll.transports.mpi.transport import MpiTransport
 from mpicoll.work import Work
 
@@ -40,6 +43,10 @@ _STARTERS: dict[Kind, Callable[[Agreement, Call, Label, Arrays], Program[Any]]] 
     Kind.ALLGATHER_OBJECT: objects.start_gather,
     Kind.SCATTER_OBJECT: objects.start_scatter,
     Kind.CONNECT: fixed.start_connect,
+    Kind.SPLIT: membership.start_split,
+    Kind.SPLIT_BY_NODE: membership.start_split,
+    Kind.DUP: membership.start_split,
+    Kind.DECLARE_GROUPS: membership.start_declare,
 }
 
 
@@ -47,16 +54,15 @@ class MpiGroup(Group):
     def __init__(
         self, footing: Footing, name: str, timeout: float | None, choice: DeviceChoice
     ) -> None:
-        link, meeting = footing.link, footing.meeting
+        link, meeting, roster = footing.link, footing.meeting, footing.roster
         self.name = name
         self.rank, self.size = link.rank, link.size
-        self.local_rank, self.local_size = footing.local_rank, footing.local_size
-        self.world_ranks = footing.world_ranks
+        self.local_rank, self.local_size = roster.local_rank, len(roster.on_node)
+        self.world_ranks = roster.world_ranks
         self.transport = meeting.name
-        self._public_comm = footing.public_comm
 
         self._choice = choice
-        control = Control(footing.control_comm)
+        control = Control(footing.control_link, roster)
         router = Router(name, MpiTransport(link), choice, footing.gpu_policy, self.world_ranks)
         agreement = self._agreement = Agreement(name, meeting, router)
         schedule = self._schedule = Schedule(name, control, meeting, timeout, router.abort)
@@ -72,7 +78,7 @@ class MpiGroup(Group):
                 OP_CODES, waiting_threads, self._gpu_shortcut.call, self._resume, schedule.interrupt
             )
         self._call = (self._fast_path or self._shortcut).call  # type: ignore[method-assign]
-        self._member = departures.Member(self._schedule, control, link.comm, footing.public_comm)
+        self._member = Member(schedule, control, footing)
         departures.join(self._member)
 
     @property
@@ -91,7 +97,7 @@ class MpiGroup(Group):
     def mpi_comm(self) -> MPI.Intracomm:
         if self._schedule.ended is not None:
             raise GroupClosedError(f"group {self.name!r} has no mpi_comm: {self._schedule.ended}.")
-        return self._public_comm
+        return self._member.public_comm()
 
     @property
     def timeout(self) -> float | None:
@@ -113,6 +119,14 @@ class MpiGroup(Group):
         if self._fast_path is not None:
             self._fast_path.label_key = self._label.key
 
+    @property
+    def _milestone(self) -> int:
+        return self._member.control.milestone
+
+    @_milestone.setter
+    def _milestone(self, value: int) -> None:
+        self._member.control.milestone = value
+
     def _operation(self, call: Call) -> Operation:
         """Checks the arguments. A collective with bad ones still meets, to tell the others."""
         kind, schedule = call.kind, self._schedule
@@ -120,6 +134,12 @@ class MpiGroup(Group):
         schedule.check_free()
         arrays = Arrays(self._choice)
         try:
+            if kind is Kind.SUBGROUP:
+                mailbox = self._messenger.mailbox
+                program, transfers = membership.start_subgroup(
+                    self.name, self.rank, mailbox, call.x
+                )
+                return Operation(kind, program, schedule, transfers)
             if kind in POINT_TO_POINT:
                 outgoing = Arrays(self._choice)
                 program, transfers = self._messenger.start(call, arrays, outgoing)
@@ -161,8 +181,34 @@ class MpiGroup(Group):
         operation = Operation(kind, fixed.run(self._agreement, step), self._schedule)
         return self._schedule.complete(self._with_arrays(operation, arrays), resumed=True)
 
-    def is_usable(self) -> bool:
-        """False once it is closed, or broken here or, as far as is known, on any other rank."""
+    def _derive(self, recipe: Recipe) -> Group | None:
+        if recipe.kind is Kind.SPLIT_BY_NODE:
+            recipe = recipe._replace(color=min(self._member.footing.roster.on_node))
+        try:
+            members = self._run(Call(recipe.kind, recipe))
+        except membership.Discord as error:
+            self._leave(error)
+            raise MismatchError(str(error), error.ranks) from None
+        if not members:
+            return None
+        name = recipe.title(self.name)
+        footing = self._member.build_part(recipe.kind, members, name)
+        return MpiGroup(footing, name, self.timeout, self._choice)
+
+    def _shrink(self) -> Group:
+        try:
+            footing, milestone = self._member.shrink()
+        except Expelled as error:
+            departures.note_expulsion()
+            raise GroupClosedError(str(error), error.ranks) from None
+        successor = MpiGroup(footing, self.name, self.timeout, self._choice)
+        successor._milestone = milestone
+        return successor
+
+    def _has_ended(self) -> bool:
+        return self._schedule.ended is not None
+
+    def _is_usable(self) -> bool:
         schedule = self._schedule
         if schedule.ended is None:
             progress.inside(schedule, schedule.heed_goodbyes)
@@ -170,6 +216,7 @@ class MpiGroup(Group):
 
     def close(self) -> None:
         departures.close(self._member, "closed the group")
+        names.release(self)
 
     def abort(self) -> None:
         departures.abort(self._member, None)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any
 
 from mpicoll.arrays import Arrays
@@ -13,7 +12,6 @@ from mpicoll.gpu.work import DeviceWork
 from mpicoll.step import HOST, IN_PLACE, Program
 from mpicoll.transports.interface import Transport
 from mpicoll.transports.mpi.awareness import is_cuda_aware
-from mpicoll.transports.mpi.link import allgather_objects
 from mpicoll.transports.mpi.transport import MpiTransport
 from mpicoll.transports.nccl.connection import Connection, Party, connect
 from mpicoll.transports.nccl.transport import NcclTransport
@@ -59,7 +57,7 @@ class Router:
     def connect(self) -> Program[None]:
         if not self.has_tried:
             link = self.host.link
-            allgather = partial(allgather_objects, link.comm)
+            allgather = link.allgather_objects
             self._cuda_aware = all((yield from allgather(is_cuda_aware())))
             if self._policy != "mpi":
                 party = Party(list(range(link.size)), link.rank, allgather)

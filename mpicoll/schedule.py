@@ -14,7 +14,7 @@ from mpi4py import MPI
 
 from mpicoll import progress, settings
 from mpicoll.call import POINT_TO_POINT, Kind
-from mpicoll.cause import REBUILD, Cause
+from mpicoll.cause import REBUILD, RECOVER, Cause
 from mpicoll.control import Control
 from mpicoll.errors import (
     GroupClosedError,
@@ -272,6 +272,7 @@ class Schedule:
         # A peer's abort shows here as NCCL's error. Its goodbye came first, and has the cause.
         if isinstance(failure, TransportFailure):
             self._catch_up()
+        self._breaks_by_death(self._control.roster.dead())
         self._crash(failure)
 
     def _awaits_device(self, operation: Operation) -> bool:
@@ -318,7 +319,8 @@ class Schedule:
     def heed_goodbyes(self) -> None:
         """Breaks the group now if another rank has, though no call is pending."""
         with self.lock:
-            self._catch_up()
+            if self.ended is None:
+                self._catch_up()
 
     def _catch_up(self) -> None:
         # MPI may take in one message a poll, and a goodbye comes behind its sender's others.
@@ -340,6 +342,10 @@ class Schedule:
             self._transport_failed(failure)
             return
         watch = self._watch
+        if self._breaks_by_death(
+            watch.vanished(next(iter(self._collectives or self._messages)), now)
+        ):
+            return
         cause = self._aborted() if self.abort_requested else None
         cause = cause or watch.stranded_message(self._messages, bool(waiting_threads))
         for operation in self._messages:
@@ -350,6 +356,13 @@ class Schedule:
             cause = watch.departure(head) or watch.late_collective(head, next(overdue, None), now)
         if cause:
             self._break(cause)
+
+    def _breaks_by_death(self, dead: set[int]) -> bool:
+        if dead:
+            self._catch_up()  # they may have said goodbye after all
+            if self.ended is None and (dead := dead - self._control.goodbyes.keys()):
+                self._break(Cause.death_of(dead))
+        return self.ended is not None
 
     def _aborted(self) -> Cause:
         return Cause.fault_of(self._control.rank, "aborted the group")
@@ -367,6 +380,13 @@ class Schedule:
         with self.lock:
             self._crash(error)
 
+    def give_up(self, cause: Cause) -> None:
+        with self.lock:
+            if self.ended is None:
+                self._catch_up()
+            if self.ended is None and not self._breaks_by_death(self._control.roster.dead()):
+                self._break(cause)
+
     def abort(self, error: BaseException | None = None) -> None:
         """Breaks the group; with `error`, because that was raised on this rank."""
         with self.lock:
@@ -379,7 +399,7 @@ class Schedule:
 
     def _break(self, cause: Cause) -> None:
         self.cause = cause
-        self._end(f"it broke when {cause.text}. {REBUILD}")
+        self._end(f"it broke when {cause.text}. {RECOVER}")
         self._meeting.abandon()
         self._meeting.release()
         unfinished = len(self._collectives) or self._unqueued or self._fast_path.busy

@@ -17,6 +17,9 @@ _ROLL_CALL_SECONDS = 0.75
 # Low ranks ask first and the rest then keep quiet, so that a job warns once and asks once.
 _STAGGER_SECONDS = 0.05
 
+# How long a call waits before, and between, looks at the processes of this node.
+_PULSE_SECONDS = 0.1
+
 _LATE_REMEDY = (
     "Look there for a skipped call or a hang; if the work is only slow, raise group.timeout"
 )
@@ -37,6 +40,14 @@ class Watch:
         self._warn_after = warn_after
         self._stagger = _STAGGER_SECONDS * math.log2(control.rank + 1)
         self._roll_call: _RollCall | None = None
+        self._pulse_at = 0.0
+
+    def vanished(self, oldest: Operation, now: float) -> set[int]:
+        """The ranks that are seen to have died with no goodbye."""
+        if now < max(self._pulse_at, oldest.started) + _PULSE_SECONDS:
+            return set()
+        self._pulse_at = now
+        return self._control.roster.dead() - self._control.goodbyes.keys()
 
     def departure(self, operation: Operation) -> Cause | None:
         """The cause, if a rank has left or failed without doing its part of the operation."""

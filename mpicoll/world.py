@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Literal
 
-from mpicoll import progress, settings
-from mpicoll.errors import CollectiveError, GroupClosedError
+from mpicoll import names, progress, settings
+from mpicoll.call import Call, Kind
+from mpicoll.errors import CollectiveError, GroupClosedError, shorten
 from mpicoll.gpu.device import DeviceChoice, NoGpu
 from mpicoll.group import Group
 from mpicoll.launch.startup import start_mpi
@@ -22,7 +24,6 @@ ExceptionPolicy = Literal["abort", "leave"]
 
 _rank_process: int | None = None
 _rank_device: DeviceChoice | None = None  # the world's
-_world: MpiGroup | None = None
 _world_options: dict[str, object] = {}
 
 
@@ -48,13 +49,14 @@ def init(
         on_exception: What an uncaught exception does. "abort" ends the job, and is the default in
             scripts. "leave" takes only this rank out, and is the default when interactive.
     """
-    global _world, _world_options
+    global _world_options
     options = _Options(timeout, transport, device, on_exception)
-    if _world is not None and _world.is_usable():
+    world: Group | None = names.find(names.WORLD)
+    if world is not None and world._is_usable():
         given = {
-            "timeout": (timeout is not DEFAULT, options.timeout, _world.timeout),
-            "transport": (transport is not DEFAULT, options.transport, _world.transport),
-            "device": (device is not None, device, None if device is None else _world.device),
+            "timeout": (timeout is not DEFAULT, options.timeout, world.timeout),
+            "transport": (transport is not DEFAULT, options.transport, world.transport),
+            "device": (device is not None, device, None if device is None else world.device),
             "on_exception": (on_exception is not None, on_exception, None),
         }
         for name, (is_given, value, current) in given.items():
@@ -63,12 +65,13 @@ def init(
                     f"the world already exists with {name}={_world_options[name]!r}; got "
                     f"{value!r}. Leave the option away, or close() the world on all ranks first"
                 )
-        return _world
-    _world = _new_group(None, "world", options)
+        return world
+    world = _new_group(None, names.WORLD, options)
+    names.register(world)
     from mpicoll.departures import exception_policy
 
     _world_options = {**vars(options), "on_exception": exception_policy()}
-    return _world
+    return world
 
 
 def from_mpi(
@@ -82,16 +85,43 @@ def from_mpi(
 ) -> Group:
     """A group over a private copy of `comm`, all of whose ranks must call this.
 
-    The name, by default the communicator's, shows in messages. The options are those of `init`.
+    The name, by default the communicator's, shows in messages. A name that is given and not
+    taken also serves `get_group`. The options are those of `init`.
     """
     options = _Options(timeout, transport, device, on_exception)
-    if name is not None and not isinstance(name, str):
-        raise TypeError(f"name must be a string; got {name!r}")
-    if name == "":
-        raise ValueError("name cannot be empty. Leave it away for the communicator's own")
+    if name is not None:
+        names.checked(name)
     if comm is None:
         raise TypeError("comm must be an mpi4py intracommunicator; got None")
-    return _new_group(comm, name, options)
+    group = _new_group(comm, name, options)
+    if name is not None and names.is_free(name):
+        names.register(group)
+    return group
+
+
+def declare_groups(groups: Mapping[str, Sequence[int]]) -> dict[str, Group]:
+    """Makes named groups of the world's ranks, and returns those that this rank is in.
+
+    All ranks call it with the same dict. The order of each list sets the new ranks.
+    """
+    world = names.find(names.WORLD) or init()
+    declared = world._run(Call(Kind.DECLARE_GROUPS, groups))
+    made = {name: world.subgroup(ranks, name=name) for name, ranks in declared.items()}
+    return {name: group for name in groups if (group := made[name]) is not None}
+
+
+def get_group(name: str) -> Group:
+    """This rank's group of that name. The world's is "world"."""
+    group: Group | None = names.find(name)
+    if group is None:
+        known = shorten(", ".join(map(repr, names.known()))) or "none yet: call mpicoll.init()"
+        raise KeyError(f"this rank is in no group named {name!r}. It has {known}")
+    return group
+
+
+def has_group(name: str) -> bool:
+    """Whether `get_group(name)` has a group to return."""
+    return names.find(name) is not None
 
 
 class _Options:
@@ -145,7 +175,7 @@ def _new_group(comm: MPI.Intracomm | None, name: str | None, options: _Options) 
     name = name or comm.Get_name() or "unnamed"
     departures.take_charge(options.on_exception, finalize=started_here)
     footing = bootstrap.build(MPI.Intracomm(comm), name, options.transport, options.timeout)
-    choice = DeviceChoice(options.device, footing.local_rank)
+    choice = DeviceChoice(options.device, footing.roster.local_rank)
     if is_world:
         _rank_device = choice
     elif options.device is None and _rank_device is not None:

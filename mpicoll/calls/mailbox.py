@@ -64,11 +64,9 @@ class Mailbox:
 
     def _collect(self) -> bool:
         """Sorts what has come. False if nothing has."""
-        status, has_news = self._status, False
-        if message := self._link.comm.Improbe(MPI.ANY_SOURCE, ENVELOPE_TAG, status):
-            envelope = bytearray(status.Get_count())
-            queue = self._arriving.setdefault(status.Get_source(), deque())
-            queue.append((envelope, message.Irecv(envelope)))
+        has_news = False
+        if arrival := self._link.accept(ENVELOPE_TAG, self._status):
+            self._arriving.setdefault(arrival[0], deque()).append(arrival[1:])
         for src, queue in list(self._arriving.items()) if self._arriving else ():
             while queue and queue[0][1].Test():
                 self._sort(src, queue.popleft()[0])

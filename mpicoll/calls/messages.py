@@ -11,16 +11,15 @@ from collections import Counter
 from typing import Any
 
 import numpy as np
-from mpi4py import MPI
 
 from mpicoll.arrays import NUMPY, Arrays, Input, Out
-from mpicoll.buffers import NOTHING, as_bytes
+from mpicoll.buffers import as_bytes
 from mpicoll.call import ANY_SOURCE, Call, Kind, checked_rank, checked_tag
 from mpicoll.calls.mailbox import Mailbox
 from mpicoll.calls.objects import pickled, unpickled
 from mpicoll.control import Ledger
 from mpicoll.dtypes import Spec, spec_of
-from mpicoll.errors import MismatchError, Refusal, name_call
+from mpicoll.errors import MismatchError, Refusal, TransportFailure, name_call
 from mpicoll.gpu.buffers import DeviceBuffer
 from mpicoll.operation import Transfer
 from mpicoll.overlap import apart_from
@@ -29,9 +28,9 @@ from mpicoll.step import Program, read_note, write_note
 from mpicoll.transports.interface import Messages
 from mpicoll.transports.mpi.link import FIRST_PAYLOAD_TAG
 
-# The payload's tag (0 if it rides along), the length of the note, whether it is a pickle, and
+# The payload's number (0 if it rides along), the length of the note, whether it is a pickle, and
 # whether the sender waits to hear if the receiver's array is on a GPU too.
-_HEADER = struct.Struct("<iI??6x")
+_HEADER = struct.Struct("<qI??2x")
 ENVELOPE_BYTES = 4096
 _OBJECTS = frozenset({Kind.SEND_OBJECT, Kind.RECV_OBJECT})
 
@@ -41,9 +40,9 @@ class Messenger:
         self._group = group
         self._router = router
         self._link = router.host.link
-        self._mailbox = Mailbox(self._link, ledger)
+        self.mailbox = Mailbox(self._link, ledger)
         self._payloads_sent: Counter[int] = Counter()
-        self._tag_pairs = (int(MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) or 0) - FIRST_PAYLOAD_TAG) // 2
+        self._tag_pairs = (self._link.tags - FIRST_PAYLOAD_TAG) // 2
 
     def start(
         self, call: Call, incoming: Arrays, outgoing: Arrays
@@ -75,11 +74,9 @@ class Messenger:
             return programs[0], transfers
         return _together(programs, receives), transfers
 
-    def _payload_tag(self, dst: int) -> int:
+    def _payload_tag(self, number: int, src: int, dst: int) -> int:
         """Odd one way and even the other, as a receiver's answers travel on it too."""
-        self._payloads_sent[dst] += 1
-        pair = self._payloads_sent[dst] % self._tag_pairs
-        return FIRST_PAYLOAD_TAG + 2 * pair + (dst > self._link.rank)
+        return FIRST_PAYLOAD_TAG + 2 * (number % self._tag_pairs) + (dst > src)
 
     def _send(
         self, x: Input, dst: int, is_object: bool, arrays: Arrays, transfer: Transfer
@@ -89,22 +86,30 @@ class Messenger:
         payload, room = as_bytes(x.buffer), ENVELOPE_BYTES - _HEADER.size
         if len(note) + len(payload) <= room and not arrays.on_device:
             envelope = _HEADER.pack(0, len(note), is_object, False) + note + payload.tobytes()
-            yield from self._mailbox.send(transfer, envelope)
+            yield from self.mailbox.send(transfer, envelope)
         else:
-            tag = self._payload_tag(dst)
+            self._payloads_sent[dst] += 1
+            number = self._payloads_sent[dst]
+            tag = self._payload_tag(number, link.rank, dst)
             asks = arrays.on_device and dst != link.rank and len(payload) > 0
-            envelope = _HEADER.pack(tag, len(note), is_object, asks) + note[:room]
-            yield from self._mailbox.send(transfer, envelope)
+            envelope = _HEADER.pack(number, len(note), is_object, asks) + note[:room]
+            yield from self.mailbox.send(transfer, envelope)
             if len(note) > room:
                 yield from link.trade([(dst, note[room:])], (), tag)
             between_gpus = asks and (yield from link.receive_object(dst, tag))
-            yield from self._carry([(dst, payload)], (), arrays, tag, between_gpus)
+            yield from self._carry([(dst, payload)], (), arrays, number, tag, between_gpus)
             if arrays.work is not None:
                 arrays.work.seal()
         transfer.finished = True
 
     def _carry(
-        self, sends: Messages, receives: Messages, arrays: Arrays, tag: int, between_gpus: bool
+        self,
+        sends: Messages,
+        receives: Messages,
+        arrays: Arrays,
+        number: int,
+        tag: int,
+        between_gpus: bool,
     ) -> Program[None]:
         if between_gpus:
             assert arrays.work is not None
@@ -114,20 +119,27 @@ class Messenger:
                 return
         transport = self._router.staged(arrays) if arrays.on_device else self._router.host
         yield from transport.exchange(sends, receives, tag=tag)
-        # An empty message vouches for the payload. A sender that gave up may have reused its
-        # buffer while MPI could still read it.
+        # Its number vouches for the payload. A sender that gave up may have reused its buffer
+        # while MPI could still read it; and tags come round again.
+        voucher = np.array([number], np.int64)
         yield from self._link.trade(
-            [(peer, NOTHING) for peer, _ in sends], [(peer, NOTHING) for peer, _ in receives], tag
+            [(peer, voucher) for peer, _ in sends], [(peer, voucher) for peer, _ in receives], tag
         )
+        if voucher[0] != number:
+            raise TransportFailure(
+                f"more than {self._tag_pairs} large messages overtook one from the same rank. "
+                "Receive them nearer to the order in which they were sent"
+            )
 
     def _receive(
         self, call: Call, out: Out | None, expected: Spec | None, arrays: Arrays, transfer: Transfer
     ) -> Program[Any]:
         link = self._link
-        envelope = yield from self._mailbox.receive(transfer)
+        envelope = yield from self.mailbox.receive(transfer)
         src = transfer.peer
         assert src is not None
-        tag, note_bytes, is_object, is_asked = _HEADER.unpack_from(envelope)
+        number, note_bytes, is_object, is_asked = _HEADER.unpack_from(envelope)
+        tag = self._payload_tag(number, src, link.rank)
         body = np.frombuffer(envelope, np.uint8, offset=_HEADER.size)
         note = body[:note_bytes].tobytes()
         if len(note) < note_bytes:
@@ -143,8 +155,10 @@ class Messenger:
         payload = as_bytes(output.buffer)
         if is_asked:
             yield from link.send_object(arrays.on_device, src, tag)
-        if tag:
-            yield from self._carry((), [(src, payload)], arrays, tag, is_asked and arrays.on_device)
+        if number:
+            yield from self._carry(
+                (), [(src, payload)], arrays, number, tag, is_asked and arrays.on_device
+            )
         elif arrays.on_device:
             self._router.staged(arrays).copy(payload, body[note_bytes : note_bytes + len(payload)])
         else:

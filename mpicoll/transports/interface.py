@@ -15,6 +15,11 @@ Messages = Sequence[tuple[int, Buffer]]
 BlockingCall = Callable[[Kind, Any, Any, Any, Any], Any]
 
 
+def peers_of(rank: int, size: int) -> list[int]:
+    """Starting after its own rank, so that ranks do not all turn to rank 0 first."""
+    return [*range(rank + 1, size), *range(rank)]
+
+
 class FastPath(Protocol):
     """Runs plainly valid blocking calls without the schedule, posting what the schedule would."""
 
@@ -70,8 +75,7 @@ class Transport(ABC):
 
     def __init__(self, rank: int, size: int) -> None:
         self.rank, self.size = rank, size
-        # Starting after its own rank, so that ranks do not all turn to rank 0 first.
-        self.peers = [*range(rank + 1, size), *range(rank)]
+        self.peers = peers_of(rank, size)
 
     @abstractmethod
     def exchange(

@@ -12,12 +12,13 @@ from typing import Any
 import numpy as np
 from mpi4py import MPI
 
-from mpicoll.buffers import Buffer
+from mpicoll.buffers import NOTHING, Buffer
 from mpicoll.step import Program
 from mpicoll.transports.grouped import split
 from mpicoll.transports.interface import Messages
 
-MEETING_TAG, TRANSFER_TAG, ENVELOPE_TAG, FIRST_PAYLOAD_TAG = range(4)
+MEETING_TAG, TRANSFER_TAG, ENVELOPE_TAG, CONTROL_TAG = range(4)
+READY_TAG, CREATE_TAG, ELECTION_TAG, CONFIRMATION_TAG, FIRST_PAYLOAD_TAG = range(4, 9)
 
 # The longest single message. MPI may copy one whole without returning, so this bounds the wait
 # for a signal handler or a deadline, and keeps counts below 2^31.
@@ -71,21 +72,54 @@ def collective(start: Callable[..., MPI.Request], *arguments: Any) -> Program[No
         raise
 
 
-def allgather_objects(comm: MPI.Intracomm, value: Any) -> Program[list[Any]]:
-    """For the library's own small records."""
-    mine = np.frombuffer(pickle.dumps(value), np.uint8)
-    lengths = np.empty(comm.size, np.int64)
-    yield from collective(comm.Iallgather, np.array([mine.size], np.int64), lengths)
-    joined = np.empty(lengths.sum(), np.uint8)
-    yield from collective(comm.Iallgatherv, mine, (joined, lengths.tolist()))
-    return [pickle.loads(piece.data) for piece in split(joined, lengths.tolist())]
+def tag_count() -> int:
+    return int(MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) or 0) + 1
 
 
 class Link:
+    has_collectives = True  # whether MPI's own can run on it
+
     def __init__(self, comm: MPI.Intracomm) -> None:
         self.comm = comm
         self.rank = comm.rank
         self.size = comm.size
+        self.comm_ranks: Sequence[int] = range(self.size)
+        self.first_tag, self.tags = 0, tag_count() // 2  # the other half is for lanes
+        self.isend: Callable[[Any, int, int], MPI.Request] = comm.Isend
+        self.irecv: Callable[[Any, int, int], MPI.Request] = comm.Irecv
+
+    def accept(self, tag: int, status: MPI.Status) -> tuple[int, bytearray, MPI.Request] | None:
+        """Starts to receive a message of any length from any rank, if one is there."""
+        if message := self.comm.Improbe(MPI.ANY_SOURCE, tag, status):
+            data = bytearray(status.Get_count())
+            return status.Get_source(), data, message.Irecv(data)
+        return None
+
+    def allgather_objects(self, value: Any) -> Program[list[Any]]:
+        """For the library's own small records."""
+        mine = np.frombuffer(pickle.dumps(value), np.uint8)
+        lengths = np.empty(self.size, np.int64)
+        yield from collective(self.comm.Iallgather, np.array([mine.size], np.int64), lengths)
+        joined = np.empty(lengths.sum(), np.uint8)
+        yield from collective(self.comm.Iallgatherv, mine, (joined, lengths.tolist()))
+        return [pickle.loads(piece.data) for piece in split(joined, lengths.tolist())]
+
+    def await_members(self, members: Sequence[int]) -> Program[None]:
+        """A barrier among these ranks alone."""
+        place, count = members.index(self.rank), len(members)
+        for distance in (1 << bit for bit in range((count - 1).bit_length())):
+            after, before = members[(place + distance) % count], members[place - distance]
+            yield from self.trade([(after, NOTHING)], [(before, NOTHING)], READY_TAG)
+
+    def create_comm(self, members: Sequence[int]) -> MPI.Intracomm:
+        """Blocks beyond any deadline, so only once all the members are known to be about to."""
+        everyone = self.comm.Get_group()
+        group = everyone.Incl([self.comm_ranks[member] for member in members])
+        comm = self.comm.Create_group(group, self.first_tag + CREATE_TAG)
+        group.Free()
+        everyone.Free()
+        comm.Set_errhandler(MPI.ERRORS_RETURN)
+        return comm
 
     def trade(
         self,
@@ -100,10 +134,10 @@ class Link:
             # starmap, as in `collective`, so that no signal can lose a request.
             if receives:
                 messages = [((data, _BYTE), peer, tag) for peer, data in receives]
-                requests += starmap(self.comm.Irecv, messages)
+                requests += starmap(self.irecv, messages)
             if sends:
                 messages = [((data, _BYTE), peer, tag) for peer, data in sends]
-                requests += starmap(self.comm.Isend, messages)
+                requests += starmap(self.isend, messages)
             if copy is not None:
                 copy[0][:] = copy[1]
             if not _test_all(requests):

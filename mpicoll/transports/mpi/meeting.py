@@ -63,12 +63,11 @@ class MpiMeeting(Meeting):
         elif ride.loads:
             ride.load(step, outbox)
 
-        comm = link.comm
         for peer, sends, gets in self._rounds:
             if sends:
-                self._sending = comm.Isend((outbox, length, MPI.BYTE), peer, MEETING_TAG)
+                self._sending = link.isend((outbox, length, MPI.BYTE), peer, MEETING_TAG)
             if gets:
-                self._receiving = comm.Irecv(self._inbox_message, peer, MEETING_TAG)
+                self._receiving = link.irecv(self._inbox_message, peer, MEETING_TAG)
             while not self._sending.Test():
                 yield False
             while not self._receiving.Test():

@@ -90,7 +90,11 @@ class MpiTransport(Transport):
             return self._reduce(step)
         if movement is BROADCAST:
             return self._broadcast(as_bytes(step.source), as_bytes(step.target), step.root)
-        if movement is ALLGATHER and DIRECT_RANKS < self.size <= WAVE_BYTES // step.block:
+        if (
+            movement is ALLGATHER
+            and self.link.has_collectives
+            and DIRECT_RANKS < self.size <= WAVE_BYTES // step.block
+        ):
             pieces = as_bytes(step.target, (self.size, step.block))
             pieces[self.rank] = as_bytes(step.source)
             return collective(self.link.comm.Iallgather, MPI.IN_PLACE, pieces)
@@ -106,8 +110,19 @@ class MpiTransport(Transport):
             part = slice(start, start + WAVE_BYTES)
             if self.rank == root:
                 target[part] = source[part]
-            yield from collective(self.link.comm.Ibcast, target[part], root)
+            if self.link.has_collectives:
+                yield from collective(self.link.comm.Ibcast, target[part], root)
+            else:
+                yield from self._pass_down_tree(target[part], root)
             yield True
+
+    def _pass_down_tree(self, data: Buffer, root: int) -> Program[None]:
+        size, place = self.size, (self.rank - root) % self.size
+        depth = place.bit_length()
+        if place:
+            yield from self.link.trade((), [((self.rank - (1 << depth - 1)) % size, data)])
+        for bit in range(depth, (size - 1 - place).bit_length()):
+            yield from self.link.trade([((self.rank + (1 << bit)) % size, data)], ())
 
     def _reduce(self, step: Step) -> Program[None]:
         assert step.spec is not None and step.source is not None

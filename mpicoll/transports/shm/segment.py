@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from mpicoll.errors import raise_first_problem
 from mpicoll.step import Program
 from mpicoll.transports.interface import Meeting
-from mpicoll.transports.mpi.link import Link, allgather_objects
+from mpicoll.transports.mpi.link import Link
 
 if TYPE_CHECKING:
     from mpicoll.transports.shm._native import Channel
@@ -50,7 +50,7 @@ def open_meeting(link: Link) -> Program[Meeting]:
             problem = "the native module is not built. Reinstall mpicoll with a C compiler at hand"
         except OSError as error:
             problem = f"the segment cannot be made ({error.strerror}). {remedy}"
-        offers = yield from allgather_objects(link.comm, (problem, path, _usable_cores()))
+        offers = yield from link.allgather_objects((problem, path, _usable_cores()))
         problems, paths, cores = zip(*offers, strict=True)
         raise_first_problem(problems, range(link.size))
 
@@ -59,7 +59,7 @@ def open_meeting(link: Link) -> Program[Meeting]:
             channel = _attach(path, link.rank, link.size, len(set().union(*cores)) < link.size)
         except (OSError, ValueError) as error:
             problem = f"the segment cannot be reserved ({error}). {remedy}"
-        raise_first_problem((yield from allgather_objects(link.comm, problem)), range(link.size))
+        raise_first_problem((yield from link.allgather_objects(problem)), range(link.size))
         return ShmMeeting(channel, link.size)
     finally:
         # All have attached or given up. Every rank tries, in case rank 0 dies first.
