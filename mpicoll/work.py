@@ -5,13 +5,15 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from threading import get_ident
+from threading import Lock, get_ident
 from typing import Any
 
 from mpicoll import progress
+from mpicoll.call import Kind
 from mpicoll.errors import GroupClosedError
 from mpicoll.gpu.kinds import order_streams_after
 from mpicoll.operation import Operation
+from mpicoll.step import failing
 
 
 class Work:
@@ -32,7 +34,7 @@ class Work:
         error = self.exception(timeout)
         if error is not None:
             raise error
-        return self._operation.result
+        return self._result()
 
     def wait_stream(self) -> Any:
         """The result, with the current CUDA stream made to wait for it.
@@ -41,47 +43,130 @@ class Work:
         use on that stream only, until the work is done. For host arrays it is the same as `wait`.
         """
         operation = self._operation
-        if not operation.done:
-            progress.wait(operation, None, until_launched=True)
-        if operation.done or operation.error is not None:
-            return self.wait()
-        result = operation.result
-        for work in operation.works:
-            order_streams_after(work)
-        return result
+        self._order_stream()
+        return self.wait() if operation.done or operation.error is not None else operation.result
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         """Waits as `wait` does, then returns the call's exception, or None if it succeeded."""
-        operation = self._operation
-        if timeout is not None and not timeout >= 0:
-            raise ValueError(f"timeout must be None or at least 0 seconds; got {timeout!r}")
-        if not operation.done and not progress.wait(operation, timeout):
-            raise TimeoutError(f"{operation.kind} is still pending after {timeout:g} s")
+        self._await_or_raise(timeout)
         self._if_dropped.detach()
-        return operation.error
+        return self._operation.error
 
     def done(self) -> bool:
         """Whether the call has ended, well or badly. Never blocks, and never raises its error."""
-        operation = self._operation
-        if not operation.done and get_ident() not in progress.waiting_threads:
+        if not self._has_ended() and get_ident() not in progress.waiting_threads:
             with suppress(GroupClosedError):
-                progress.wait(operation, 0)
-        return operation.done
+                self._await(0)
+        return self._has_ended()
 
     def add_done_callback(self, callback: Callable[[Work], object]) -> None:
         """Calls `callback(work)` when the call ends, on whichever thread ends it; or now."""
         if not callable(callback):
             raise TypeError(f"callback must be callable; got {callback!r}")
+        self._when_ended(lambda: callback(self))
+
+    def __repr__(self) -> str:
+        state = "pending" if not self._has_ended() else "failed" if self._failure() else "done"
+        return f"<Work {self._operation.kind}: {state}>"
+
+    # Wrappers build on the rest. None of it counts as the program's having seen a failure.
+
+    def _has_ended(self) -> bool:
+        return self._operation.done
+
+    def _failure(self) -> BaseException | None:
         operation = self._operation
-        operation.callbacks.append(lambda: callback(self))
+        return operation.error if operation.done else None
+
+    def _result(self) -> Any:
+        return self._operation.result
+
+    def _await(self, timeout: float | None = None) -> bool:
+        """False if the timeout passed first."""
+        operation = self._operation
+        return operation.done or progress.wait(operation, timeout)
+
+    def _await_or_raise(self, timeout: float | None) -> None:
+        if timeout is not None and not timeout >= 0:
+            raise ValueError(f"timeout must be None or at least 0 seconds; got {timeout!r}")
+        if not self._await(timeout):
+            raise TimeoutError(f"{self._operation.kind} is still pending after {timeout:g} s")
+
+    def _order_stream(self) -> None:
+        operation = self._operation
+        if not operation.done:
+            progress.wait(operation, None, until_launched=True)
+        if not operation.done and operation.error is None:
+            for work in operation.works:
+                order_streams_after(work)
+
+    def _when_ended(self, action: Callable[[], object]) -> None:
+        operation = self._operation
+        operation.callbacks.append(action)
         if operation.done:
             progress.release_callbacks(operation)
             progress.run_callbacks()
 
-    def __repr__(self) -> str:
-        operation = self._operation
-        state = "pending" if not operation.done else "failed" if operation.error else "done"
-        return f"<Work {operation.kind}: {state}>"
+
+class RelayedWork(Work):
+    """A wrapper's handle on its child's work."""
+
+    __slots__ = ("_inner",)
+
+    def __init__(self, inner: Work) -> None:
+        self._inner, self._operation = inner, inner._operation
+
+    def wait_stream(self) -> Any:
+        self._order_stream()
+        return self._inner.wait_stream()
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        self._await_or_raise(timeout)
+        return self._inner.exception()
+
+    def done(self) -> bool:
+        return super().done() and self._inner.done()
+
+    def _has_ended(self) -> bool:
+        return self._inner._has_ended()
+
+    def _failure(self) -> BaseException | None:
+        return self._inner._failure()
+
+    def _result(self) -> Any:
+        return self._inner._result()
+
+    def _await(self, timeout: float | None = None) -> bool:
+        return self._inner._await(timeout)
+
+    def _order_stream(self) -> None:
+        self._inner._order_stream()
+
+    def _when_ended(self, action: Callable[[], object]) -> None:
+        self._inner._when_ended(action)
+
+
+class _NothingToRun:
+    lock = Lock()
+
+    def advance(self) -> bool:
+        return False
+
+    def listen(self) -> None:
+        pass
+
+    def interrupt(self, error: BaseException) -> None:
+        pass
+
+    def check_process(self, kind: Kind) -> None:
+        pass
+
+
+def ended_work(kind: Kind, result: Any = None, error: BaseException | None = None) -> Work:
+    """For a call that was settled without being run."""
+    operation = Operation(kind, failing(AssertionError("never polled")), _NothingToRun())
+    operation.result, operation.error, operation.done = result, error, True
+    return Work(operation)
 
 
 def wait_all(works: Iterable[Work]) -> list[Any]:

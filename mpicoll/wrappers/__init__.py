@@ -1,0 +1,1 @@
+"""Groups made of other groups, and one made of none."""
