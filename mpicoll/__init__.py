@@ -16,6 +16,8 @@ from mpicoll.group import Group
 from mpicoll.launch.signals import watch_signals
 from mpicoll.work import Work, wait_all
 from mpicoll.world import declare_groups, from_mpi, get_group, has_group, init
+from mpicoll.wrappers.error_swallowing import ErrorSwallowing
+from mpicoll.wrappers.managed import Managed
 
 __version__ = "0.1.0"
 
@@ -23,9 +25,11 @@ __all__ = [
     "ANY_SOURCE",
     "CollectiveError",
     "CollectiveTimeout",
+    "ErrorSwallowing",
     "Group",
     "GroupClosedError",
     "LaunchError",
+    "Managed",
     "MismatchError",
     "PeerError",
     "Work",

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 from mpicoll.arrays import Arrays
 from mpicoll.call import BARRIER, Kind, Label
 from mpicoll.diagnosis import diagnose, report_on
 from mpicoll.errors import Refusal, in_context, name_call
 from mpicoll.gpu import order
-from mpicoll.routing import Router
 from mpicoll.step import DEVICE, DIFFERENT, DONE, FAULTY, UNSIZED, Program, Step, Verdict, read_note
 from mpicoll.transports.interface import Meeting, Transport
+
+if TYPE_CHECKING:  # it starts MPI, and Dummy runs the calls without
+    from mpicoll.routing import Router
 
 
 class Agreement:

@@ -94,6 +94,12 @@ class Label(NamedTuple):
     def of(cls, text: str) -> Label:
         return cls(text, digest(text))
 
+    @classmethod
+    def checked(cls, text: object) -> Label:
+        if not isinstance(text, str):
+            raise TypeError(f"label must be a string, such as str(step); got {text!r}")
+        return cls.of(text)
+
 
 @dataclass(slots=True)
 class Call:

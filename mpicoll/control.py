@@ -49,7 +49,7 @@ class Control:
     def __init__(self, link: Link, roster: Roster) -> None:
         self.rank, self.size = link.rank, link.size
         self.peers = peers_of(link.rank, link.size)
-        self.roster = roster
+        self.link, self.roster = link, roster
         self.ledger = Ledger()
         self.milestone = 0
         self.goodbyes: dict[int, Goodbye] = {}  # in the order of arrival

@@ -50,7 +50,7 @@ class Refusal(Exception):
 
 
 class TransportFailure(Exception):
-    """NCCL or CUDA failed in mid-transfer. It breaks the group."""
+    """MPI, NCCL or CUDA failed in mid-transfer. It breaks the group."""
 
 
 class Unavailable(Exception):

@@ -24,8 +24,9 @@ from mpicoll.call import (
     Kind,
     Source,
 )
+from mpicoll.cause import Cause
 from mpicoll.errors import in_context, name_call
-from mpicoll.launch.signals import stop_was_requested
+from mpicoll.launch.signals import stop_was_requested, warn_once_if_unwatched
 from mpicoll.recipe import Recipe, checked_ranks
 from mpicoll.work import Work
 
@@ -116,6 +117,14 @@ class Group(ABC):
         """The opposite of `_has_ended`, after reading any news of a break on another rank."""
         return not self._has_ended()
 
+    def _cause(self) -> Cause | None:
+        """Why it broke, if it is known here to have."""
+        return None
+
+    def _break(self, cause: Cause) -> None:
+        """As `abort`, but blames whoever broke another group of the same ranks."""
+        self.abort()
+
     def _run(self, call: Call) -> Any:
         return self._submit(call).wait()
 
@@ -153,6 +162,8 @@ class Group(ABC):
 
         It is a collective, and `mpicoll.watch_signals()` turns it on.
         """
+        if self.rank == 0:
+            warn_once_if_unwatched()
         return bool(self.allreduce(stop_was_requested(), op="or"))
 
     # New groups. Each starts with this one's timeout, transport option and GPU, and outlives it.

@@ -87,7 +87,7 @@ class Member:
                 reason = "this rank has closed it, or failed in an earlier shrink"
             raise GroupClosedError(f"{name_call('shrink', schedule.group)}: {reason}.")
         self._has_stood = True
-        overdue = cause.ranks if cause.is_timeout else ()
+        overdue = cause.ranks if cause.is_timeout or cause.is_unreachable else ()
         arguments = schedule.group, schedule.timeout, control.milestone, overdue, self._departures
         outcome = progress.inside(schedule, succession.succeed, self.footing, *arguments)
         self.has_successor = True

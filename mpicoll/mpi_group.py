@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 from mpi4py import MPI
@@ -11,9 +10,11 @@ from mpicoll import departures, names, progress, settings
 from mpicoll.agreement import Agreement
 from mpicoll.arrays import Arrays
 from mpicoll.bootstrap import Footing
-from mpicoll.call import ALLTOALL, POINT_TO_POINT, Call, Kind, Label
-from mpicoll.calls import fixed, membership, objects, ragged
+from mpicoll.call import POINT_TO_POINT, Call, Kind, Label
+from mpicoll.calls import fixed, membership
 from mpicoll.calls.messages import Messenger
+from mpicoll.calls.starters import DATA_STARTERS, Starter
+from mpicoll.cause import Cause
 from mpicoll.control import Control
 from mpicoll.dtypes import OP_CODES
 from mpicoll.errors import GroupClosedError, MismatchError, Refusal, in_context, name_call
@@ -27,21 +28,13 @@ from mpicoll.recipe import Recipe
 from mpicoll.routing import Router
 from mpicoll.schedule import Schedule
 from mpicoll.shortcut import Shortcut
-from mpicoll.step import Program, failing
+from mpicoll.step import failing
 from mpicoll.succession import Expelled
 from mpicoll.transports.mpi.transport import MpiTransport
 from mpicoll.work import Work
 
-_STARTERS: dict[Kind, Callable[[Agreement, Call, Label, Arrays], Program[Any]]] = {
-    **{kind: fixed.start for kind in Kind if kind <= ALLTOALL},
-    Kind.GATHERV: ragged.start_gather,
-    Kind.ALLGATHERV: ragged.start_gather,
-    Kind.SCATTERV: ragged.start_scatter,
-    Kind.ALLTOALLV: ragged.start_alltoall,
-    Kind.BROADCAST_OBJECT: objects.start_broadcast,
-    Kind.GATHER_OBJECT: objects.start_gather,
-    Kind.ALLGATHER_OBJECT: objects.start_gather,
-    Kind.SCATTER_OBJECT: objects.start_scatter,
+_STARTERS: dict[Kind, Starter] = {
+    **DATA_STARTERS,
     Kind.CONNECT: fixed.start_connect,
     Kind.SPLIT: membership.start_split,
     Kind.SPLIT_BY_NODE: membership.start_split,
@@ -113,9 +106,7 @@ class MpiGroup(Group):
 
     @label.setter
     def label(self, text: str) -> None:
-        if not isinstance(text, str):
-            raise TypeError(f"label must be a string, such as str(step); got {text!r}")
-        self._label = self._shortcut.label = self._gpu_shortcut.label = Label.of(text)
+        self._label = self._shortcut.label = self._gpu_shortcut.label = Label.checked(text)
         if self._fast_path is not None:
             self._fast_path.label_key = self._label.key
 
@@ -207,6 +198,13 @@ class MpiGroup(Group):
 
     def _has_ended(self) -> bool:
         return self._schedule.ended is not None
+
+    def _cause(self) -> Cause | None:
+        return self._schedule.cause
+
+    def _break(self, cause: Cause) -> None:
+        if self._schedule.ended is None:
+            progress.inside(self._schedule, self._schedule.give_up, cause)
 
     def _is_usable(self) -> bool:
         schedule = self._schedule

@@ -36,6 +36,7 @@ _is_thread_main = MPI.Is_thread_main
 _WATCH_SECONDS = 5e-3
 # A blocking call is polled for this long before it is queued and watched like any other.
 _PATIENCE_SECONDS = 2e-3
+_EXPLANATION_SECONDS = 0.5
 _POLLS_BEFORE_YIELDING = 12
 _POLLS_TO_CATCH_UP = 64
 
@@ -45,6 +46,14 @@ def _landing(operation: Operation) -> Program[Any]:
     if isinstance(operation.error, Exception):
         raise Refusal(operation.error)
     return operation.result
+
+
+def _awaiting_explanation(failure: MPI.Exception) -> Program[None]:
+    """MPI's error usually follows a death, which that rank's neighbours are about to announce."""
+    limit = monotonic() + _EXPLANATION_SECONDS
+    while monotonic() < limit:
+        yield False
+    raise TransportFailure(f"MPI failed with {failure}") from failure
 
 
 class _NoFastPath:
@@ -249,7 +258,10 @@ class Schedule:
             result = stop.value
         except Refusal as refusal:
             error = refusal.error
-        except (MPI.Exception, MemoryError, TransportFailure) as failure:
+        except MPI.Exception as failure:
+            operation.program = _awaiting_explanation(failure)
+            return True
+        except (MemoryError, TransportFailure) as failure:
             self._transport_failed(failure)
             return True
         if not operation.launched and self._awaits_device(operation):
@@ -272,7 +284,10 @@ class Schedule:
         # A peer's abort shows here as NCCL's error. Its goodbye came first, and has the cause.
         if isinstance(failure, TransportFailure):
             self._catch_up()
-        self._breaks_by_death(self._control.roster.dead())
+        if not self._breaks_by_death(self._control.roster.dead()) and (
+            lost := self._control.link.unreachable()
+        ):
+            self._break(Cause.loss_of(lost))
         self._crash(failure)
 
     def _awaits_device(self, operation: Operation) -> bool:

@@ -25,11 +25,11 @@ import atexit, gc, os, signal, sys, threading, time
 import numpy as np
 import mpicoll
 from mpicoll import CollectiveError, CollectiveTimeout, GroupClosedError, LaunchError, PeerError
-from faults import LARGE, announce, hang, once_waiting, raises, wait_for
+from faults import LARGE, announce, die, hang, once_waiting, raises, wait_for
 """
 
 
-def run(source, *args, ranks, env=None, flags=()):
+def run(source, *args, ranks, env=None, flags=(), resilient=False):
     """Run `source` after IMPORTS, and return the Job. With `ranks=None` there is no launcher."""
     import jobs  # It imports pytest, which would slow the start of every rank.
 
@@ -45,16 +45,20 @@ def run(source, *args, ranks, env=None, flags=()):
         }
         if ranks is None:
             return jobs.run_python([*flags, script, *args], env=env)
-        job = jobs.run_job([*flags, script, *args], ranks=ranks, env=env)
+        job = jobs.run_job([*flags, script, *args], ranks=ranks, env=env, resilient=resilient)
     return dataclasses.replace(job, stderr=LAUNCHER_NOISE.sub("", job.stderr))
 
 
-def check(source, *args, ranks, env=None):
-    """As `run`, for a script with assertions of its own, whose end every rank has to reach."""
-    job = run(textwrap.dedent(source) + "\nprint('<finished>')\n", *args, ranks=ranks, env=env)
+def check(source, *args, ranks, env=None, lost=None):
+    """As `run`, for a script with assertions of its own, whose end every rank has to reach.
+
+    With `lost`, the job is resilient, and that many ranks must not reach it.
+    """
+    source = textwrap.dedent(source) + "\nprint('<finished>')\n"
+    job = run(source, *args, ranks=ranks, env=env, resilient=lost is not None)
     size = sum(ranks) if isinstance(ranks, tuple) else ranks or 1
     assert job.returncode == 0, job
-    assert job.stdout.count("<finished>") == size, job
+    assert job.stdout.count("<finished>") == size - (lost or 0), job
     return job
 
 
@@ -71,6 +75,10 @@ def wait_for(*event, ranks=None):
     for awaited in [event] if ranks is None else [(*event, rank) for rank in ranks]:
         while not _event_file(awaited).exists():
             time.sleep(0.002)
+
+
+def die(*_):
+    os.kill(os.getpid(), signal.SIGKILL)
 
 
 def hang():

@@ -16,10 +16,11 @@ from mpicoll.arrays import NUMPY, Arrays, Input, Out
 from mpicoll.buffers import as_bytes
 from mpicoll.call import ANY_SOURCE, Call, Kind, checked_rank, checked_tag
 from mpicoll.calls.mailbox import Mailbox
+from mpicoll.calls.misfit import misfit
 from mpicoll.calls.objects import pickled, unpickled
 from mpicoll.control import Ledger
 from mpicoll.dtypes import Spec, spec_of
-from mpicoll.errors import MismatchError, Refusal, TransportFailure, name_call
+from mpicoll.errors import Refusal, TransportFailure
 from mpicoll.gpu.buffers import DeviceBuffer
 from mpicoll.operation import Transfer
 from mpicoll.overlap import apart_from
@@ -148,7 +149,7 @@ class Messenger:
             note += rest.tobytes()
         spec, origin = read_note(note)
 
-        if problem := _mismatch(call.kind in _OBJECTS, is_object, expected, spec):
+        if problem := misfit(call.kind, self._group, src, is_object, spec, expected):
             # It is consumed all the same, so that its sender can finish.
             out, origin = None, NUMPY
         output = arrays.output(out, origin, spec.element, spec.shape)
@@ -165,22 +166,11 @@ class Messenger:
             payload[:] = body[note_bytes : note_bytes + len(payload)]
         transfer.finished = True
         if problem:
-            context = name_call(str(call.kind), self._group)
-            message = f"{context}: rank {src} sent {problem}. The message is consumed."
-            raise Refusal(MismatchError(message, [src]))
+            raise Refusal(problem)
         result = unpickled(payload) if is_object else output.deliver()
         if arrays.work is not None:
             arrays.work.seal()
         return (result, src) if call.with_details else result
-
-
-def _mismatch(wants_object: bool, is_object: bool, expected: Spec | None, spec: Spec) -> str | None:
-    if is_object != wants_object:
-        sent, call = ("an object", "recv_object") if is_object else ("an array", "recv")
-        return f"{sent}, which takes {call}"
-    if expected is not None and expected.key != spec.key:
-        return f"{spec}, but out is {expected}. Pass an out that matches, or none"
-    return None
 
 
 def _together(programs: list[Program[Any]], first_has_result: bool) -> Program[Any]:

@@ -90,10 +90,30 @@ class Link:
 
     def accept(self, tag: int, status: MPI.Status) -> tuple[int, bytearray, MPI.Request] | None:
         """Starts to receive a message of any length from any rank, if one is there."""
-        if message := self.comm.Improbe(MPI.ANY_SOURCE, tag, status):
+        try:
+            message = self.comm.Improbe(MPI.ANY_SOURCE, tag, status)
+        except MPI.Exception as error:
+            if error.Get_error_class() not in (MPI.ERR_PROC_FAILED, MPI.ERR_PROC_FAILED_PENDING):
+                raise
+            # A fault-tolerant MPI refuses wildcards until it is told that we know of a death.
+            self.comm.Ack_failed()
+            return None
+        if message:
             data = bytearray(status.Get_count())
             return status.Get_source(), data, message.Irecv(data)
         return None
+
+    def unreachable(self) -> list[int]:
+        """The ranks that a fault-tolerant MPI has lost touch with. They need not be dead."""
+        try:
+            failed = self.comm.Get_failed()
+        except (MPI.Exception, NotImplementedError):
+            return []
+        everyone = self.comm.Get_group()
+        comm_ranks = set(failed.Translate_ranks(None, everyone))
+        failed.free()
+        everyone.Free()
+        return [rank for rank, comm_rank in enumerate(self.comm_ranks) if comm_rank in comm_ranks]
 
     def allgather_objects(self, value: Any) -> Program[list[Any]]:
         """For the library's own small records."""

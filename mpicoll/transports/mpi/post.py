@@ -37,8 +37,11 @@ class Post:
         """What has arrived since the last call, with its senders."""
         accept, tag, status, arriving = self._link.accept, self._tag, self._status, self._arriving
         # Twice, because a probe may only set off the progress that the next one sees.
-        while arrival := accept(tag, status) or accept(tag, status):
-            arriving.append(arrival)
+        try:
+            while arrival := accept(tag, status) or accept(tag, status):
+                arriving.append(arrival)
+        except MPI.Exception:
+            pass
         records = []
         for _ in range(len(arriving)):
             peer, data, request = arriving[0]
