@@ -1,3 +1,5 @@
+import argparse
+import importlib.util
 import json
 import os
 
@@ -5,14 +7,18 @@ import pytest
 from jobs import TESTS, run_job, run_python, run_script
 
 from mpicoll.cli import main
+from mpicoll.cli.bench import report
 
 QUICK = ["-n", "2", "-w", "1"]
 WITH_DOUBLE = os.pathsep.join([str(TESTS / "gpu/double"), os.environ.get("PYTHONPATH", "")])
+STORED = TESTS / "cli/bench_version_1.json"  # written by mpicoll 0.1.0, which had no gloo
+needs_torch = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs torch")
 
 
 def test_alone_it_starts_ranks_and_writes_table_json_and_plot(tmp_path):
     files = ["--json", tmp_path / "out.json", "--plot", tmp_path / "out.png"]
-    job = run_python(["-m", "mpicoll", "bench", "--compare", "--per-rank", "8,64K", *QUICK, *files])
+    options = ["--compare", "--no-gloo", "--per-rank", "8,64K", *QUICK]
+    job = run_python(["-m", "mpicoll", "bench", *options, *files])
     assert job.returncode == 0, job
     for heading in ("size", "time", "algbw", "busbw", "#wrong", "local", "mpi4py", "speed-up"):
         assert heading in job.stdout
@@ -27,6 +33,83 @@ def test_alone_it_starts_ranks_and_writes_table_json_and_plot(tmp_path):
         assert row["wrong"] == 0
         assert row["speedup"] == pytest.approx(row["baseline_us"] / row["time_us"])
         assert row["algbw"] == pytest.approx(row["size"] / row["time_us"] / 1e3)
+        assert row["gloo_us"] is None
+
+
+def test_a_stored_file_of_version_1_opens_whole(tmp_path, capsys):
+    stored = json.loads(STORED.read_text())
+    files = {"json": str(tmp_path / "again.json"), "plot": str(tmp_path / "again.png")}
+    options = argparse.Namespace(compare=True, check=1, on_terminal=False, **files)
+    results = report.Results(stored["setting"], len(stored["results"]), options, speaks=True)
+    for row in stored["results"]:
+        results.add(report.Row(**row))
+    assert results.finish() == 0
+    assert "gloo" not in capsys.readouterr().out
+    again = json.loads((tmp_path / "again.json").read_text())
+    assert [row.pop("gloo_us") for row in again["results"]] == [None] * 4
+    assert again == stored
+
+
+@needs_torch
+def test_gloo_is_compared_and_the_json_keeps_all_of_version_1(tmp_path):
+    names = ["allreduce", "gather", "reduce", "reduce_scatter", "broadcast", "scatter"]
+    names += ["allgather", "alltoall", "scan"]
+    options = ["--compare", "--per-rank", "8,1K", *QUICK, "--json", tmp_path / "out.json"]
+    job = run_job(
+        ["-m", "mpicoll", "bench", *names, *options, "-r", "1"],
+        ranks=(1, 1),
+        env={"GLOO_SOCKET_IFNAME": "lo"},
+        timeout=120,
+    )
+    assert job.returncode == 0, job
+    assert " gloo " in job.stdout, job
+    document, stored = (json.loads(path.read_text()) for path in (tmp_path / "out.json", STORED))
+    assert [bool(row["gloo_us"]) for row in document["results"]] == [True] * 16 + [False] * 2
+
+    def types(part):
+        return {(name, type(value)) for name, value in part.items()}
+
+    assert (document["format"], document["version"]) == (stored["format"], stored["version"])
+    assert types(document) == types(stored)
+    assert types(document["setting"]) == types(stored["setting"]) | {("torch", str)}
+    for row, old in zip(document["results"], stored["results"], strict=False):
+        assert types(row) == types(old) | {("gloo_us", float)}
+        assert row["speedup"] == pytest.approx(row["baseline_us"] / row["time_us"])
+
+
+@needs_torch
+def test_gloo_gives_the_right_answers_or_is_left_out_with_the_reason():
+    job = run_script(
+        """
+        import os, sys
+        import numpy as np
+        import mpicoll, mpicoll.cli
+        from mpicoll.cli.bench.cases import COLLECTIVES, DEFAULT_COLLECTIVES
+        from mpicoll.cli.bench.gloo import Gloo
+
+        world = mpicoll.init()
+        gloo = Gloo(world)
+        for collective in map(COLLECTIVES.get, DEFAULT_COLLECTIVES):
+            def input_of(rank):
+                values = np.arange(6.0).reshape(2, 3) + 10 * rank + 1
+                return values if collective.stacked_input else values[0]
+
+            x, out = input_of(world.rank), np.zeros((2, 3) if collective.stacked_output else 3)
+            gloo.bind(collective, "prod", 1, [(x, out)])()
+            expected = collective.expected(input_of, world.rank, 2, "prod", 1)
+            result = x if collective.name in ("allreduce", "reduce", "broadcast") else out
+            assert expected is None or (result == expected).all(), collective
+
+        if world.rank == 1:
+            os.environ["GLOO_SOCKET_IFNAME"] = "absent0"
+        sys.exit(mpicoll.cli.main("bench allreduce --compare --per-rank 8 -n 1".split()))
+        """,
+        ranks=2,
+        timeout=120,
+    )
+    assert job.returncode == 0, job
+    assert job.stderr.count("gloo is left out: on rank 1,") == 1, job
+    assert "speed-up" in job.stdout
 
 
 def test_sizes_and_bus_factors_are_those_of_nccl_tests():

@@ -66,8 +66,10 @@ def add_parser(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) 
     add(
         "--compare",
         action="store_true",
-        help="time raw mpi4py in turn (on cuda: raw NCCL and cupyx), and print the ratio",
+        help="time raw mpi4py too (on cuda: raw NCCL and cupyx), and print the ratio; and gloo, "
+        "if torch is installed",
     )
+    add("--no-gloo", action="store_true", help="leave gloo out of --compare")
     add("--device", choices=("cpu", "cuda"), default="cpu", help="where the arrays are")
     add("--in-place", action="store_true", help="pass out=x, where the shapes allow it")
     add("--transport", choices=TRANSPORTS, help="as for mpicoll.init")

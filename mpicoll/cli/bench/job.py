@@ -13,8 +13,9 @@ import numpy as np
 import mpicoll
 from mpicoll.cli.bench import report
 from mpicoll.cli.bench.cases import COLLECTIVES, Collective
+from mpicoll.cli.bench.gloo import Gloo
 from mpicoll.dtypes import OP_CODES, OPS, checked_op, element_of
-from mpicoll.errors import name_ranks
+from mpicoll.errors import Unavailable, name_ranks
 from mpicoll.group import Group
 from mpicoll.launch.mpiexec import mpi_library
 
@@ -47,11 +48,13 @@ def run_job(options: argparse.Namespace) -> int:
         world.connect()
 
     grid = [(c, count) for c in collectives for count in _counts(c, world.size, options)]
-    results = report.Results(_setting(world, options), len(grid), options, world.rank == 0)
+    gloo = _gloo(world) if options.compare and not (on_gpu or options.no_gloo) else None
+    setting = _setting(world, options) | ({"torch": gloo.version} if gloo else {})
+    results = report.Results(setting, len(grid), options, world.rank == 0)
     for collective, count in grid:
         results.announce(collective.name, count * method.dtype.itemsize)
         cell = (CudaCell if on_gpu else Cell)(world, collective, count, method)
-        times = cell.time()
+        times = cell.time(gloo)
         size = cell.piece_bytes * collective.pieces(world.size)
         algbw = size / times["ours"] / 1e3
         results.add(
@@ -72,11 +75,21 @@ def run_job(options: argparse.Namespace) -> int:
                 baseline_us=times.get("raw"),
                 cupyx_us=times.get("cupyx"),
                 speedup=times["raw"] / times["ours"] if "raw" in times else None,
+                gloo_us=times.get("gloo"),
             )
         )
     del cell
     release_baselines()
     return results.finish()
+
+
+def _gloo(world: Group) -> Gloo | None:
+    try:
+        return Gloo(world) if Gloo.is_installed(world) else None
+    except Unavailable as reason:
+        if world.rank == 0:
+            print(f"mpicoll bench: gloo is left out: {reason}", file=sys.stderr)
+        return None
 
 
 def _problem(

@@ -12,6 +12,7 @@ from mpi4py import MPI
 from numpy.typing import NDArray
 
 from mpicoll.cli.bench.cases import Collective
+from mpicoll.cli.bench.gloo import Gloo
 from mpicoll.group import Group
 
 # A sample is a run of calls, each on an input of its own, all rewritten just before. Small calls
@@ -154,13 +155,21 @@ class Cell:
 
         return run
 
-    def time(self) -> dict[str, float]:
+    def time(self, gloo: Gloo | None = None) -> dict[str, float]:
         """Microseconds a call for each contestant: the median sample, on its slowest rank."""
-        method, comm = self._method, self._world.mpi_comm
+        method = self._method
         runs = {"ours": self._ours(), "limit": self._limit()}
         if method.compare:
             runs |= self._baselines()
         samples = method.samples or int(np.clip(_BYTES_TO_TIME // self.piece_bytes, *_SAMPLES))
+        times = self._take_turns(runs, samples)
+        if gloo and (run := gloo.bind(self._collective, method.op, method.root, self._calls)):
+            # Apart, since its threads would disturb the others. It is slow, so briefly.
+            times |= self._take_turns({"gloo": run}, method.samples or _SAMPLES[0])
+        return times
+
+    def _take_turns(self, runs: dict[str, Run], samples: int) -> dict[str, float]:
+        method, comm = self._method, self._world.mpi_comm
         order = list(enumerate(runs.values()))
         seconds = np.empty((len(runs), method.warmups + samples))
         for sample in range(seconds.shape[1]):

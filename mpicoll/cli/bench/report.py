@@ -28,10 +28,15 @@ _COLUMNS = {
 
 def _comparison_columns(setting: dict[str, Any]) -> dict[str, tuple[str, str, int, str]]:
     cupyx = {"cupyx_us": ("cupyx", "(us)", 10, ".2f")} if setting["device"] == "cuda" else {}
-    return cupyx | {
-        "baseline_us": (setting["baseline"], "(us)", 10, ".2f"),
-        "speedup": ("speed-up", "(x)", 8, ".2f"),
-    }
+    gloo = {"gloo_us": ("gloo", "(us)", 10, ".2f")} if "torch" in setting else {}
+    return (
+        cupyx
+        | gloo
+        | {
+            "baseline_us": (setting["baseline"], "(us)", 10, ".2f"),
+            "speedup": ("speed-up", "(x)", 8, ".2f"),
+        }
+    )
 
 
 @dataclass(frozen=True)
@@ -52,6 +57,7 @@ class Row:
     baseline_us: float | None
     cupyx_us: float | None
     speedup: float | None
+    gloo_us: float | None = None  # not in all files of version 1
 
 
 class Results:
@@ -130,6 +136,7 @@ def _plot(rows: list[Row], setting: dict[str, Any], path: str) -> None:
         ("mpicoll", "time_us", "o-"),
         (setting["baseline"], "baseline_us", "s-"),
         ("cupyx.distributed", "cupyx_us", "^-"),
+        ("gloo", "gloo_us", "v-"),
         ("local", "limit_us", "k:"),
     )
     for index, name in enumerate(names):
