@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from mpicoll import names
 from mpicoll.call import Call
+from mpicoll.cause import Cause
 from mpicoll.group import Group
 from mpicoll.recipe import Recipe
 from mpicoll.work import Work
@@ -112,6 +113,13 @@ class Wrapper(Group):
 
     def _is_usable(self) -> bool:
         return all(child._is_usable() for child in self._children)
+
+    def _cause(self) -> Cause | None:
+        return next(filter(None, (child._cause() for child in self._children)), None)
+
+    def _break(self, cause: Cause) -> None:
+        for child in self._children:
+            child._break(cause)
 
     def close(self) -> None:
         for child in self._children:
