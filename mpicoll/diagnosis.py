@@ -3,13 +3,20 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple, TypeVar
 
 from mpicoll.call import FROM_ROOT, TO_ROOT, Kind
 from mpicoll.errors import CollectiveError, MismatchError, PeerError, name_ranks, quote, shorten
 from mpicoll.step import UNSIZED, Step, write_note
 
+T = TypeVar("T")
+
 _MOST_VARIANTS = 5
+_MOST_DIFFERENCES = 3
+_UNHARMED = "Nothing was written, and the group still works."
+_FUSED = frozenset({Kind.ALLREDUCE_MANY, Kind.BROADCAST_MANY})
+_ROOTED = FROM_ROOT | TO_ROOT | {Kind.BROADCAST_MANY}
 _STACKED = frozenset({Kind.SCATTER, Kind.REDUCE_SCATTER, Kind.ALLTOALL})
 _RAGGED = frozenset({Kind.GATHERV, Kind.ALLGATHERV, Kind.SCATTERV, Kind.ALLTOALLV})
 
@@ -44,15 +51,16 @@ def report_on(step: Step, rank: int) -> Report:
     dtype = shape = note = None
     if spec is not None:
         note = write_note(spec, step.origin) if rank == step.root else None
-    if spec is not None and kind < Kind.BROADCAST_OBJECT:
+    op = None if kind in _FUSED else step.op  # whose steps carry a vote, not the caller's arrays
+    if spec is not None and kind < Kind.BROADCAST_OBJECT and kind not in _FUSED:
         lead = ["N"] if kind in _STACKED else ["k"] if kind in _RAGGED else []
         dimensions = [*lead, *map(str, spec.shape)]
         dtype = spec.element.name
         shape = f"({', '.join(dimensions)}{',' if len(dimensions) == 1 else ''})"
-    root = step.root if kind in FROM_ROOT or kind in TO_ROOT else None
+    root = step.root if kind in _ROOTED else None
     label = repr(step.label.text) if step.label.text else None
     return Report(
-        Variant(str(kind), dtype, shape, step.op, root, label),
+        Variant(str(kind), dtype, shape, op, root, label),
         None if step.fault is None else quote(step.fault),
         bool(step.flags & UNSIZED),
         note,
@@ -65,8 +73,7 @@ def diagnose(context: str, reports: list[Report]) -> CollectiveError | None:
     if faulty:
         return PeerError(
             f"{context}: {name_ranks(faulty)} passed a bad argument. Rank {faulty[0]} raised "
-            f"{reports[faulty[0]].fault}\nFix the call there. Nothing was written, and the group "
-            "still works.",
+            f"{reports[faulty[0]].fault}\nFix the call there. {_UNHARMED}",
             faulty,
         )
 
@@ -82,22 +89,55 @@ def diagnose(context: str, reports: list[Report]) -> CollectiveError | None:
     if len(makers) == 1:
         return None
 
-    variants = sorted(makers, key=lambda variant: -len(makers[variant]))  # stable: ties go by rank
-    fields = zip(Variant._fields, zip(*variants, strict=True), strict=True)
+    fields = zip(Variant._fields, zip(*makers, strict=True), strict=True)
     differing = [name for name, values in fields if len(set(values)) > 1]
     differing = ["call"] if "call" in differing else differing
-    lines = [f"  {name_ranks(makers[v])}: {v}" for v in variants[:_MOST_VARIANTS]]
-    if len(variants) > _MOST_VARIANTS:
-        lines.append(f"  and {len(variants) - _MOST_VARIANTS} more variants")
     if "call" in differing or "label" in differing:
         remedy = "Look for a call that some ranks skip or repeat"
     elif differing == ["shape"]:
         remedy = "Pass the same shape on every rank; only the v calls let axis 0 differ"
     else:
         remedy = f"Pass the same {' and '.join(differing)} on every rank"
+    shown = {variant: str(variant) for variant in leading_variants(makers)}
+    return _mismatch(f"{context}: ranks differ in {' and '.join(differing)}", makers, shown, remedy)
+
+
+def leading_variants(makers: Mapping[T, list[int]]) -> list[T]:
+    """Those that a message shows, the commonest first. Ties go by rank."""
+    return sorted(makers, key=lambda variant: -len(makers[variant]))[:_MOST_VARIANTS]
+
+
+def diagnose_entries(
+    context: str, makers: Mapping[T, list[int]], facts: Mapping[T, dict[str, str]]
+) -> MismatchError:
+    """For a fused call. `facts` has each leading variant's op, length and entries, by name."""
+    common, *others = facts.values()
+    differences = [
+        [name for name in common | other if common.get(name) != other.get(name)] for other in others
+    ]
+    names = list(dict.fromkeys(name for found in differences for name in found[:_MOST_DIFFERENCES]))
+    unnamed = len({name for found in differences for name in found}) - len(names)
+    if "container" in names:
+        names, unnamed = ["container"], 0
+    shown = {
+        variant: ", ".join(shorten(f"{name}={told.get(name, 'absent')}") for name in names)
+        for variant, told in facts.items()
+    }
+    listed = ", ".join(map(shorten, names)) + (f" and {unnamed} more" if unnamed else "")
+    remedy = "Pass the same op" if names == ["op"] else "Pass the same entries, dtypes and shapes"
+    return _mismatch(
+        f"{context}: ranks differ in {listed}", makers, shown, f"{remedy} on every rank"
+    )
+
+
+def _mismatch(
+    headline: str, makers: Mapping[T, list[int]], shown: Mapping[T, str], remedy: str
+) -> MismatchError:
+    lines = [f"  {name_ranks(makers[variant])}: {text}" for variant, text in shown.items()]
+    if len(makers) > len(shown):
+        lines.append(f"  and {len(makers) - len(shown)} more variants")
+    commonest = next(iter(shown))
     return MismatchError(
-        f"{context}: ranks differ in {' and '.join(differing)}.\n"
-        + "\n".join(lines)
-        + f"\n{remedy}. Nothing was written, and the group still works.",
-        (rank for variant in variants[1:] for rank in makers[variant]),
+        "\n".join([f"{headline}.", *lines, f"{remedy}. {_UNHARMED}"]),
+        (rank for variant, ranks in makers.items() if variant != commonest for rank in ranks),
     )

@@ -74,5 +74,23 @@ def view_tensor(tensor: object, bfloat16: Callable[[], np.dtype[Any]], /) -> NDA
 def use_exchange_api(wanted: bool, /) -> bool:
     """For tests: whether to read tensors by DLPack's C table, or as on older torch. True if so."""
 
+def survey(
+    xs: tuple[Any, ...], outs: tuple[Any, ...] | None, /
+) -> tuple[bytes, bytes, tuple[Any, ...]] | None:
+    """None unless all are contiguous host arrays, and each out is like its x.
+
+    Else their dtypes, shapes and kinds; a table of their addresses; and `outs`, or new arrays. The
+    caller keeps those and `xs` alive while it uses the table.
+    """
+
+def is_safe(table: bytes, /) -> bool:
+    """Whether no target overlaps another, nor any source but exactly its own."""
+
+def pack(table: bytes, indices: tuple[int, ...], bucket: NDArray[Any], /) -> None:
+    """Copies these entries' sources into the bucket, end to end."""
+
+def unpack(table: bytes, indices: tuple[int, ...], bucket: NDArray[Any], /) -> None:
+    """Copies the bucket into these entries' targets."""
+
 def select_kernels(name: str | None, /) -> str | None:
     """Picks "avx512", "avx2" or "portable", or with None the best. None if the CPU lacks them."""

@@ -1,6 +1,7 @@
 /* The Python face of a channel. _native.pyi documents each method. */
 #define IMPORTS_NUMPY
 #include "arrays.h"
+#include "batch.h"
 
 #include <sched.h>
 #include <structmember.h>
@@ -350,6 +351,10 @@ static PyMethodDef functions[] = {
     METHOD("select_kernels", select_kernels, METH_VARARGS),
     METHOD("view_tensor", view_tensor, METH_FASTCALL),
     METHOD("use_exchange_api", use_exchange_api, METH_O),
+    METHOD("survey", batch_survey, METH_VARARGS),
+    METHOD("is_safe", batch_is_safe, METH_VARARGS),
+    METHOD("pack", batch_pack, METH_VARARGS),
+    METHOD("unpack", batch_unpack, METH_VARARGS),
     {0},
 };
 
