@@ -113,15 +113,24 @@ class RelayedWork(Work):
 
     __slots__ = ("_inner",)
 
-    def __init__(self, inner: Work) -> None:
+    def __init__(self, inner: Work, if_dropped: Callable[[], object] | None = None) -> None:
         self._inner, self._operation = inner, inner._operation
+        # Wrappers hold on to the inner handle, so only this one shows that the program let go.
+        handed_over = inner._if_dropped.detach()
+        assert handed_over is not None
+        self._if_dropped = weakref.finalize(self, if_dropped or handed_over[1])
 
     def wait_stream(self) -> Any:
         self._order_stream()
-        return self._inner.wait_stream()
+        try:
+            return self._inner.wait_stream()
+        finally:
+            if self._inner._has_ended():
+                self._if_dropped.detach()
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         self._await_or_raise(timeout)
+        self._if_dropped.detach()
         return self._inner.exception()
 
     def done(self) -> bool:

@@ -207,7 +207,7 @@ def _share(mine: _Account, group: Group, referee: Group | None) -> list[_Account
     arrival = referee.ibarrier()
     if mine.finding is not None:
         with suppress(TimeoutError):
-            arrival.exception(_GRACE_SECONDS * (1 if mine.stop else 5))
+            arrival.exception(_GRACE_SECONDS * (1 if mine.stop else 3))
         if not arrival.done():  # the others wait in a call that this rank will never make
             group.abort()
     arrival.wait()

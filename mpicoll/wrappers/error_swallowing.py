@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from mpicoll.call import Call, Kind
 from mpicoll.errors import CollectiveError
 from mpicoll.group import Group
+from mpicoll.operation import Operation
 from mpicoll.work import RelayedWork, Work, ended_work
 from mpicoll.wrappers.base import Wrapper, checked_group
 
@@ -37,7 +39,6 @@ class _Record:
 
     def _retire(self, work: Work) -> None:
         if isinstance(error := work._failure(), CollectiveError):
-            work.exception()  # so that it is not logged as lost
             self.unseen = self.unseen or error
         self.pending.pop(work, None)
 
@@ -53,11 +54,19 @@ class _Record:
         return self.error
 
 
+def _log_unless_swallowed(operation: Operation) -> None:
+    """For a dropped work. As a finalizer it may run anywhere, so it runs no other callback."""
+    if not operation.done:
+        operation.callbacks.append(partial(_log_unless_swallowed, operation))
+    elif not isinstance(operation.error, CollectiveError):
+        operation.log_unseen_failure()
+
+
 class _SwallowedWork(RelayedWork):
     __slots__ = ("_record", "_stand_in")
 
     def __init__(self, inner: Work, record: _Record, stand_in: Any) -> None:
-        super().__init__(inner)
+        super().__init__(inner, partial(_log_unless_swallowed, inner._operation))
         self._record, self._stand_in = record, stand_in
 
     def _swallows(self) -> bool:
@@ -74,12 +83,12 @@ class _SwallowedWork(RelayedWork):
         return self._stand_in if self._swallows() else self._inner._result()
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        error = self._inner.exception(timeout)
+        error = super().exception(timeout)
         return None if self._swallows() else error
 
     def wait_stream(self) -> Any:
         try:
-            return self._inner.wait_stream()
+            return super().wait_stream()
         except CollectiveError as error:
             self._record.look(error)
             return self._stand_in
