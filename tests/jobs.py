@@ -25,7 +25,7 @@ from pathlib import Path
 
 import pytest
 
-from mpicoll.launch import keeper, mpiexec
+from mpicoll.launch import keeper, mpiexec, resilience
 
 TESTS = Path(__file__).resolve().parent
 POLL_SECONDS = 0.02
@@ -135,7 +135,7 @@ class RunningJob:
             pid
             for pid, environment in processes.items()
             if any(f"{name}={rank}".encode() in environment for name in RANK_VARIABLES)
-            and not _is_keeper(pid)
+            and not _serves_a_rank(pid)
         }
         for pid in matches:
             if _parent_of(pid) not in matches:  # A rank's children inherit its variables.
@@ -319,9 +319,10 @@ def _path_with_system_tools():
     return os.pathsep.join([*os.get_exec_path(), "/usr/sbin", "/sbin"])
 
 
-def _is_keeper(pid):
+def _serves_a_rank(pid):
     with contextlib.suppress(OSError):
-        return os.fsencode(keeper.__file__) in Path(f"/proc/{pid}/cmdline").read_bytes()
+        is_keeper = os.fsencode(keeper.__file__) in Path(f"/proc/{pid}/cmdline").read_bytes()
+        return is_keeper or resilience.HOLDER_NAME in Path(f"/proc/{pid}/comm").read_text()
     return False
 
 

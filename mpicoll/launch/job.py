@@ -15,15 +15,27 @@ from typing import NamedTuple
 from mpicoll.launch import keeper, mpiexec, supervisor
 from mpicoll.launch.mpiexec import LaunchCommand
 
-_OPEN_MPI_RESILIENCE = {
-    # Else a rank aborts the job when a dead peer's TCP connection closes.
-    "OMPI_MCA_mpi_ft_enable": "1",
-    # Else a rank crashes when its first message to some peer comes after that peer's death.
-    "OMPI_MCA_mpi_preconnect_all": "1",
-    # Else the launcher fails a job whose ranks skip MPI_Finalize. For versions 5 and 4.
+_RESILIENCE_SETTINGS = {
+    # Messages to the dead keep their cells, and with none left MPICH sends to nobody on the node.
+    # Its single copy stays on, since a large message then takes one cell and fails with an error.
+    "MPIR_CVAR_CH4_SHM_POSIX_IQUEUE_NUM_CELLS": "512",
+    # Open MPI and UCX crash when they read a message straight from a dead peer's memory.
+    "OMPI_MCA_smsc": "^cma,knem,xpmem",
+    "OMPI_MCA_btl_vader_single_copy_mechanism": "none",
+    # Else Open MPI's launcher fails a job whose ranks skip MPI_Finalize. For versions 5 and 4.
     "PRTE_MCA_prte_allowed_exit_without_sync": "1",
     "OMPI_MCA_orte_allowed_exit_without_sync": "1",
 }
+
+
+def _without_single_copy(ucx_transports: str) -> str:
+    """Edit a value of UCX_TLS, which lists the allowed transports or, after ^, the others."""
+    single_copy = ["cma", "knem", "xpmem"]
+    if ucx_transports in ("", "all") or ucx_transports.startswith("^"):
+        excluded = ucx_transports[1:].split(",") if ucx_transports.startswith("^") else []
+        return "^" + ",".join(dict.fromkeys([*excluded, *single_copy]))
+    allowed = [name for name in ucx_transports.split(",") if name not in single_copy]
+    return ",".join("posix,sysv" if name in ("sm", "shm", "mm") else name for name in allowed)
 
 
 class Plan(NamedTuple):
@@ -49,8 +61,7 @@ def plan_job(
         )
         folder = Path(parent, f".mpicoll-{os.urandom(6).hex()}")
         wrapper = supervisor.keeper_command(folder, ranks)
-        if mpiexec.mpi_library().vendor == mpiexec.OPEN_MPI:
-            env = _OPEN_MPI_RESILIENCE | env
+        env = _RESILIENCE_SETTINGS | env | {"UCX_TLS": _without_single_copy(env.get("UCX_TLS", ""))}
     command = mpiexec.launch_command(
         python_args, ranks, launcher_args=mpiexec_args, env=env, wrapper=wrapper
     )

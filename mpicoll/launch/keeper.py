@@ -23,6 +23,7 @@ from contextlib import suppress
 from pathlib import Path
 
 FOLDER_VARIABLE = "MPICOLL_STATUS_FOLDER"
+LIFELINE_VARIABLE = "MPICOLL_KEEPER_PIPE"
 STARTING, STARTED, STOPPED, ENDED, LOST = "starting", "started", "stopped", "ended", "lost"
 
 ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
@@ -84,8 +85,13 @@ class _Keeper:
             die_with_keeper()
             signal.pthread_sigmask(signal.SIG_SETMASK, inherited_mask)
 
-        # The rank needs the launcher's descriptors, and must never wait for the dead in Finalize.
-        settings = {FOLDER_VARIABLE: folder, "MPI4PY_RC_FINALIZE": "false"}
+        lifeline, _never_written = os.pipe()
+        settings = {
+            FOLDER_VARIABLE: folder,
+            LIFELINE_VARIABLE: f"/proc/{os.getpid()}/fd/{lifeline}",
+            "MPI4PY_RC_FINALIZE": "false",  # It would wait for the dead.
+        }
+        # The rank needs the descriptors that the launcher gave us.
         self._child = subprocess.Popen(
             program, env=os.environ | settings, close_fds=False, preexec_fn=set_up
         )

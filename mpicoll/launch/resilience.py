@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import re
+import signal
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from mpicoll.errors import warn_once
 from mpicoll.launch import keeper
 
 _SEGMENT_OF_MPI = re.compile(
     r" (/\S+/(?:mpich_shm_|sm_segment\.|vader_segment\.|Intel_MPI_)[^\s/]+)$", re.MULTILINE
 )
+_CLONE_FILES, _CLONE_PARENT = 0x400, 0x8000
+_HOLDER_STACK_BYTES = 1 << 18
+HOLDER_NAME = "mpicoll-holder"
 
 
 def is_resilient() -> bool:
@@ -34,6 +40,11 @@ def starting_mpi() -> Iterator[None]:
         return
     rank = keeper.own_rank()
     _report(keeper.STARTING, rank)
+    if lifeline := os.environ.pop(keeper.LIFELINE_VARIABLE, None):
+        try:
+            _hold_descriptors(lifeline)
+        except OSError as error:
+            warn_once(f"mpicoll: the job may not survive the death of rank {rank}: {error}")
     yield
     # MPI_Finalize would have removed these files. The keeper does, once no rank can need them.
     with suppress(OSError):
@@ -41,6 +52,35 @@ def starting_mpi() -> Iterator[None]:
         keeper.entry(os.environ[keeper.FOLDER_VARIABLE], keeper.STARTED, rank).write_text(
             "\n".join(segments)
         )
+
+
+def _hold_descriptors(lifeline: str) -> None:
+    """Keep this rank's sockets open after its death, so that to MPI it has only gone silent.
+
+    When a connection breaks, Open MPI aborts, MPICH fails calls that have nothing to do with it,
+    and Slurm's PMIx plugin kills the step. So an idle process shares our table of descriptors,
+    those yet to be opened too. All it does is read from a pipe that closes when the keeper exits.
+    """
+    libc = ctypes.CDLL(None, use_errno=True)
+    libc.fopen.restype = ctypes.c_void_p
+    pipe = ctypes.c_void_p(libc.fopen(os.fsencode(lifeline), b"re"))
+    if not pipe:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), lifeline)
+    libc.setbuf(pipe, None)  # The copy must not allocate: another thread may hold malloc's lock.
+    stack = ctypes.create_string_buffer(_HOLDER_STACK_BYTES)
+    stack_top = ctypes.c_void_p((ctypes.addressof(stack) + len(stack)) & ~15)
+
+    # It inherits its name, and its deafness to signals, from this thread.
+    name_file = Path("/proc/thread-self/comm")
+    own_name = name_file.read_bytes().rstrip(b"\n")
+    name_file.write_text(HOLDER_NAME)
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    try:
+        if libc.clone(libc.fgetc, stack_top, _CLONE_FILES | _CLONE_PARENT, pipe) < 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), "clone")
+    finally:
+        name_file.write_bytes(own_name)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def _report(event: str, rank: int) -> None:

@@ -81,11 +81,13 @@ def attempt(call, *arguments):
 
 for size in (1, LARGE, *[1] * int(sys.argv[3]), LARGE):
     doomed.append(attempt(comm.Isend, np.ones(size), victim, 2))
-    if len(doomed) < 3:
+    if len(doomed) < 4:
         doomed.append(attempt(comm.Irecv, np.ones(size), victim, 3))
     exchange(survivors, size)
     for request in filter(None, doomed[:5]):
         attempt(request.Test)
+survivors_comm = comm.Create_group(comm.Get_group().Incl(survivors))
+assert survivors_comm.allreduce(1) == len(survivors)
 say("survived")
 announce("done", rank)
 wait_for("done", ranks=survivors)
@@ -95,7 +97,7 @@ wait_for("done", ranks=survivors)
 @pytest.mark.parametrize("ranks", [4, (2, 2)], ids=str)
 @pytest.mark.parametrize(("victim", "history"), [(0, "connected"), (3, "strangers")])
 def test_survivors_go_on_talking_even_to_the_dead(run, ranks, victim, history):
-    job = run(SURVIVE, victim, history, 20, ranks=ranks)
+    job = run(SURVIVE, victim, history, 200, ranks=ranks)
     assert job.returncode == 0, job
     assert job.stdout.count("survived") == 3, job
     assert f"rank {victim} was killed by signal 9" in job.stderr, job
