@@ -3,6 +3,9 @@
 The names in `__all__` are the public interface. The modules behind them are private.
 """
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from mpicoll.call import ANY_SOURCE
 from mpicoll.errors import (
     CollectiveError,
@@ -16,8 +19,10 @@ from mpicoll.group import Group
 from mpicoll.launch.signals import watch_signals
 from mpicoll.work import Work, wait_all
 from mpicoll.world import declare_groups, from_mpi, get_group, has_group, init
+from mpicoll.wrappers.dummy import Dummy
 from mpicoll.wrappers.error_swallowing import ErrorSwallowing
 from mpicoll.wrappers.managed import Managed
+from mpicoll.wrappers.round_robin import RoundRobin
 
 __version__ = "0.1.0"
 
@@ -25,6 +30,7 @@ __all__ = [
     "ANY_SOURCE",
     "CollectiveError",
     "CollectiveTimeout",
+    "Dummy",
     "ErrorSwallowing",
     "Group",
     "GroupClosedError",
@@ -32,6 +38,7 @@ __all__ = [
     "Managed",
     "MismatchError",
     "PeerError",
+    "RoundRobin",
     "Work",
     "declare_groups",
     "from_mpi",
@@ -41,3 +48,11 @@ __all__ = [
     "wait_all",
     "watch_signals",
 ]
+
+if not TYPE_CHECKING:  # so that a type checker still finds misspelt names
+
+    def __getattr__(name):
+        """Subpackages with heavy dependencies are imported when they are first used."""
+        if name in ("notebook",):
+            return import_module(f"mpicoll.{name}")
+        raise AttributeError(f"module 'mpicoll' has no attribute {name!r}")

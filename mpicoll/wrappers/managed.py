@@ -167,7 +167,7 @@ class Managed(ErrorSwallowing):
             if behind := [rank for rank, step in enumerate(steps) if step != furthest]:
                 raise MismatchError(
                     f"{name_call('begin_step', self.name)}: rank {donor} is at step {furthest}, "
-                    f"but not {name_ranks(behind)}. Pass state_dict and load_state_dict to Managed.",
+                    f"but not {name_ranks(behind)}. Give Managed the two state callbacks.",
                     behind,
                 )
             return

@@ -152,7 +152,7 @@ def test_mistakes():
         with raises(RuntimeError, "begin_step"):
             group.should_commit()
         group.step = world.rank
-        with raises(mpicoll.MismatchError, "state_dict", ranks=[0]):
+        with raises(mpicoll.MismatchError, "state callbacks", ranks=[0]):
             group.begin_step()
         group.step = 0
         group.begin_step()
