@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from mpi4py import MPI
@@ -42,6 +43,9 @@ _STARTERS: dict[Kind, Starter] = {
     Kind.DECLARE_GROUPS: membership.start_declare,
 }
 
+# Each is called with every new group. A notebook's engine follows its groups this way.
+on_creation: list[Callable[[MpiGroup], None]] = []
+
 
 class MpiGroup(Group):
     def __init__(
@@ -72,7 +76,10 @@ class MpiGroup(Group):
             )
         self._call = (self._fast_path or self._shortcut).call  # type: ignore[method-assign]
         self._member = Member(schedule, control, footing)
+        self._is_given_up = False  # by the program itself, and not only broken by a failure
         departures.join(self._member)
+        for follow in on_creation:
+            follow(self)
 
     @property
     def device(self) -> int | None:
@@ -214,10 +221,13 @@ class MpiGroup(Group):
 
     def close(self) -> None:
         departures.close(self._member, "closed the group")
+        self._is_given_up = True
         names.release(self)
 
     def abort(self) -> None:
+        self._is_given_up = True
         departures.abort(self._member, None)
 
     def _leave(self, error: BaseException) -> None:
+        self._is_given_up = True
         departures.abort(self._member, error)

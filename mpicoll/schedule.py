@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from contextlib import suppress
 from threading import Lock, get_ident
@@ -107,6 +107,20 @@ class Schedule:
     @property
     def _issued(self) -> int:
         return self._scheduled + self._fast_path.direct_calls
+
+    def count_calls(self) -> tuple[int, Counter[tuple[int, int]], Counter[tuple[int | None, int]]]:
+        """Collectives, sends and receives so far, done or pending; the last two by peer and tag."""
+        with self.lock:
+            ledger = self._control.ledger
+            sends, receives = (
+                Counter({(peer, tag): n for peer, tags in book.items() for tag, n in tags.items()})
+                for book in (ledger.sent, ledger.received)
+            )
+            transfers = (t for operation in self._messages for t in operation.transfers)
+            waiting = Counter(
+                (t.peer, t.tag) for t in transfers if t.index is None and not t.matched
+            )
+            return self._issued, sends, waiting + receives
 
     def check_process(self, kind: Kind) -> None:
         if self.is_forked:
