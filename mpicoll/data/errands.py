@@ -1,0 +1,39 @@
+"""Helpers for the calls that a loader makes on its own groups."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from mpicoll.errors import CollectiveError
+from mpicoll.work import Work
+
+
+@contextmanager
+def said_of(subject: str) -> Iterator[None]:
+    """The user never made these calls, so their errors have to say what did."""
+    try:
+        yield
+    except CollectiveError as error:
+        error.args = (f"{subject}: {error}",)
+        raise
+
+
+class Errands:
+    """Calls that nobody may wait for. Their failures are left for the next call to report."""
+
+    def __init__(self) -> None:
+        self._pending: set[Work] = set()
+
+    def add(self, work: Work) -> Work:
+        self._pending.add(work)
+        work.add_done_callback(self._settle)
+        return work
+
+    def _settle(self, work: Work) -> None:
+        work.exception()
+        self._pending.discard(work)
+
+    def are_done(self) -> bool:
+        """Also moves them on, where MPI allows no background thread."""
+        return all(work.done() for work in list(self._pending))

@@ -1,0 +1,89 @@
+"""Keeps the ranks in step through one epoch.
+
+Before each item the ranks agree, in one small allreduce, on whether all have one. The first other
+outcome is the last such call. Every epoch closes with one allgather of how it ended on each rank.
+A rank that fails or leaves issues both without waiting, so it holds nobody up.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from mpicoll.data.errands import Errands, said_of
+from mpicoll.errors import CollectiveError, PeerError, name_ranks, quote
+from mpicoll.group import Group
+from mpicoll.work import Work
+
+# The highest wins. BYSTANDER is a rank that failed only because another did.
+_READY, _ENDED, _BYSTANDER, _LEFT, _FAILED = range(5)
+_REPORT = np.dtype([("status", "u1"), ("text", "S511")])
+
+
+class Lockstep:
+    def __init__(self, group: Group, errands: Errands) -> None:
+        self._group, self._errands = group, errands
+        self._flag = np.empty(1, np.int32)
+        self._is_stepping = True
+        self._reports: Work | None = None
+
+    def steps(self, items: Iterator[Any]) -> Iterator[Any]:
+        for item in items:
+            if (outcome := self._step(_READY)) != _READY:
+                break
+            yield item
+        else:
+            outcome = self._step(_ENDED)
+        self._is_stepping = False
+        if outcome != _ENDED:
+            self.end()
+            self.check()
+
+    def _step(self, status: int) -> int:
+        flag = self._flag
+        flag[0] = status
+        try:
+            return int(self._group.allreduce(flag, op="max", out=flag)[0])
+        except CollectiveError:
+            with said_of("fullsync"):  # not around the call, which takes less time than a `with`
+                raise
+
+    def end(self) -> None:
+        """This rank has reached the end of the epoch."""
+        self._report(_ENDED, "")
+
+    def leave(self, error: BaseException | None) -> None:
+        with suppress(CollectiveError):  # then the group is broken, which the others see too
+            if error is None:
+                self._report(_LEFT, "left the loop early, by a break or an exception")
+            else:
+                status = _BYSTANDER if isinstance(error, CollectiveError) else _FAILED
+                self._report(status, f"raised {quote(error)}")
+
+    def _report(self, status: int, text: str) -> None:
+        group = self._group
+        if self._is_stepping:
+            self._errands.add(group.iallreduce(np.array([status], np.int32), op="max"))
+            self._is_stepping = False
+        if self._reports is None:
+            report = np.array([(status, text.encode(errors="replace"))], _REPORT)
+            self._reports = self._errands.add(group.iallgather(report))
+
+    def check(self) -> None:
+        """After `end`: waits for the other ranks, and raises unless all ended well."""
+        assert self._reports is not None
+        with said_of("fullsync"):
+            reports = self._reports.wait()[:, 0]
+        worst = reports["status"].max()
+        if worst != _ENDED:
+            ranks = np.flatnonzero(reports["status"] == worst).tolist()
+            texts = reports["text"]
+            alike = [rank for rank in ranks if texts[rank] == texts[ranks[0]]]
+            raise PeerError(
+                f"fullsync: {name_ranks(alike)} {texts[ranks[0]].decode(errors='replace')}. The "
+                "epoch is cut short; the loader can start another, or load a state.",
+                ranks,
+            )

@@ -1,0 +1,144 @@
+"""A rank's share of the items that rank 0 deals, and the protocol by which it gets them.
+
+A rank has at most one ASK open, and each gets one reply. It sends LEAVE once, when it has had the
+last reply or wants no more. Each epoch has its own tag.
+"""
+
+from __future__ import annotations
+
+import pickle
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import suppress
+from time import monotonic
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mpicoll.data.errands import Errands, said_of
+from mpicoll.errors import CollectiveError, CollectiveTimeout, PeerError
+from mpicoll.group import Group
+from mpicoll.work import Work
+
+# REMIND makes rank 0 look again, as it has no other clock while it waits in the program's own
+# calls. STARVE adds that the sender has waited for PATIENCE_SECONDS.
+ASK, REMIND, STARVE, LEAVE = range(4)
+PATIENCE_SECONDS = 2.0
+NAP_SECONDS = 1e-3
+_LONGEST_REMINDER_SECONDS = 0.25
+
+
+class Reply(NamedTuple):
+    items: list[bytes]
+    is_last: bool = False
+    failure: str | None = None
+
+
+class Share(ABC):
+    is_over = False
+    """Whether `take` has returned the last item."""
+    error: BaseException | None = None
+    """To be raised after that item."""
+    needs_calls = False
+    """Whether other ranks depend on `advance`."""
+
+    @abstractmethod
+    def take(self, is_starving: bool) -> list[bytes]:
+        """The pickled items that have come. `is_starving` says that the rank can only wait."""
+
+    @abstractmethod
+    def advance(self, seconds: float = 0) -> None:
+        """Moves messages on, and waits at most that long for items."""
+
+    @abstractmethod
+    def leave(self) -> None:
+        """Gives up the rest, without waiting. Idempotent."""
+
+    def __iter__(self) -> Iterator[Any]:
+        advance_at = 0.0
+        while not self.is_over:
+            items = self.take(True)
+            if not items and not self.is_over:
+                self.advance(NAP_SECONDS)
+            for item in items:
+                yield pickle.loads(item)
+                if monotonic() > advance_at:
+                    self.advance()
+                    advance_at = monotonic() + NAP_SECONDS
+        if self.error is not None:
+            raise self.error
+
+
+class RemoteShare(Share):
+    """On the ranks other than 0. The group has no deadline, since a reply may be long in use."""
+
+    def __init__(self, group: Group, errands: Errands, tag: int, timeout: float | None) -> None:
+        self._group, self._errands, self._tag, self._timeout = group, errands, tag, timeout
+        self._has_left = False
+        self._starved_since: float | None = None
+        self._remind_at = 0.0
+        self._reply = self._ask()
+
+    def _tell(self, word: int) -> None:
+        self._errands.add(self._group.isend(word, 0, tag=self._tag))
+
+    def _ask(self) -> Work:
+        self._tell(ASK)
+        return self._errands.add(self._group.irecv(0, tag=self._tag))
+
+    def take(self, is_starving: bool) -> list[bytes]:
+        if self.is_over:
+            return []
+        if not self._reply.done():
+            if is_starving:
+                self._starve(monotonic())
+            else:
+                self._starved_since = None
+            return []
+        self._starved_since = None
+        with said_of("dispatch"):
+            reply: Reply = pickle.loads(self._reply.wait())
+        if reply.is_last:
+            self.is_over = True
+            if reply.failure is not None:
+                self.error = PeerError(
+                    f"dispatch: rank 0, which reads the data, raised {reply.failure}. See what "
+                    "rank 0 printed.",
+                    [0],
+                )
+            self.leave()
+        else:
+            self._reply = self._ask()
+        return reply.items
+
+    def _starve(self, now: float) -> None:
+        if self._starved_since is None:
+            self._starved_since, self._remind_at = now, now + 2 * NAP_SECONDS
+        waited = now - self._starved_since
+        if self._timeout is not None and waited > self._timeout:
+            raise CollectiveTimeout(
+                f"dispatch: rank 0 dealt no item within {self._timeout:g} s. Look there for a hang "
+                "in the source or in a call outside mpicoll; if it is only slow, raise "
+                "group.timeout.",
+                [0],
+            )
+        if now > self._remind_at:
+            self._remind_at = now + min(NAP_SECONDS + waited / 4, _LONGEST_REMINDER_SECONDS)
+            self._tell(STARVE if waited > PATIENCE_SECONDS else REMIND)
+
+    def advance(self, seconds: float = 0) -> None:
+        since = self._starved_since
+        if since is not None and seconds:  # in one wait, so that it gets to sleep
+            seconds = max(seconds, self._remind_at - monotonic())
+        with suppress(TimeoutError):
+            self._reply.exception(seconds)
+
+    def leave(self) -> None:
+        if not self._has_left:
+            with suppress(CollectiveError):
+                self._tell(LEAVE)
+            self._has_left = True
+
+
+def encoded(reply: Reply) -> Any:
+    return np.frombuffer(pickle.dumps(reply, 5), np.uint8)
