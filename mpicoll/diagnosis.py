@@ -15,7 +15,7 @@ T = TypeVar("T")
 _MOST_VARIANTS = 5
 _MOST_DIFFERENCES = 3
 _UNHARMED = "Nothing was written, and the group still works."
-_FUSED = frozenset({Kind.ALLREDUCE_MANY, Kind.BROADCAST_MANY})
+FUSED = frozenset({Kind.ALLREDUCE_MANY, Kind.BROADCAST_MANY})
 _ROOTED = FROM_ROOT | TO_ROOT | {Kind.BROADCAST_MANY}
 _STACKED = frozenset({Kind.SCATTER, Kind.REDUCE_SCATTER, Kind.ALLTOALL})
 _RAGGED = frozenset({Kind.GATHERV, Kind.ALLGATHERV, Kind.SCATTERV, Kind.ALLTOALLV})
@@ -51,8 +51,8 @@ def report_on(step: Step, rank: int) -> Report:
     dtype = shape = note = None
     if spec is not None:
         note = write_note(spec, step.origin) if rank == step.root else None
-    op = None if kind in _FUSED else step.op  # whose steps carry a vote, not the caller's arrays
-    if spec is not None and kind < Kind.BROADCAST_OBJECT and kind not in _FUSED:
+    op = None if kind in FUSED else step.op  # whose steps carry a vote, not the caller's arrays
+    if spec is not None and kind < Kind.BROADCAST_OBJECT and kind not in FUSED:
         lead = ["N"] if kind in _STACKED else ["k"] if kind in _RAGGED else []
         dimensions = [*lead, *map(str, spec.shape)]
         dtype = spec.element.name

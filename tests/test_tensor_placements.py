@@ -10,7 +10,7 @@ pytestmark = pytest.mark.skipif(importlib.util.find_spec("torch") is None, reaso
 # The files whose arrays follow TEST_ARRAYS.
 ON_TENSORS = [
     TESTS / f"ranks/test_{name}.py"
-    for name in ("cpu_tensors", "messages", "properties", "reductions", "work")
+    for name in ("cpu_tensors", "many", "messages", "properties", "reductions", "work")
 ]
 
 

@@ -43,8 +43,15 @@ class PlainBatch:
     @classmethod
     def of(cls, xs: tuple[Any, ...], outs: tuple[Any, ...] | None) -> PlainBatch | None:
         native = native_module()
-        survey = native and native.survey(xs, outs)
+        survey = native and native.survey(xs, outs, True)
         return cls(xs, *survey) if survey else None
+
+    @staticmethod
+    def signature_of(xs: tuple[Any, ...]) -> bytes | None:
+        """Without allocating results."""
+        native = native_module()
+        survey = native and native.survey(xs, xs, False)
+        return survey[0] if survey else None
 
     def is_safe(self) -> bool:
         return bool(native_module().is_safe(self.table))

@@ -7,23 +7,36 @@ import pickle
 from collections import OrderedDict, defaultdict
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mpicoll.arrays import Origin
 from mpicoll.diagnosis import diagnose_entries, leading_variants
 from mpicoll.dtypes import Spec, digest
 from mpicoll.errors import MismatchError, shorten
 from mpicoll.step import Program, read_note, write_note
-from mpicoll.transports.mpi.link import Link
+
+if TYPE_CHECKING:
+    from mpicoll.transports.mpi.link import Link
 
 Keys = tuple[Any, ...] | None  # None for a list or tuple
 
 
-def opened(container: Any, name: str) -> tuple[Keys, tuple[Any, ...]]:
+def entries(
+    x: Any, out: Any, *, has_x: bool
+) -> tuple[Keys, tuple[Any, ...], tuple[Any, ...] | None]:
+    """The keys, the values of `x` or else of `out`, and those of `out` in the same order."""
+    container = x if has_x else out
+    keys, values = _opened(container, "arrays" if has_x else "out")
+    if out is None:
+        return keys, values, None
+    return keys, values, values if out is container else _matching(out, keys, len(values))
+
+
+def _opened(container: Any, name: str) -> tuple[Keys, tuple[Any, ...]]:
     """Its keys and values as they are now: the caller may change it while the call is pending."""
     if isinstance(container, (list, tuple)):
         return None, tuple(container)
-    if isinstance(container, Mapping):
+    if isinstance(container, (dict, Mapping)):
         return tuple(container), tuple(container.values())
     raise TypeError(
         f"{name} must be a list, tuple or dict of arrays; got {type(container).__name__}. Put an "
@@ -31,9 +44,9 @@ def opened(container: Any, name: str) -> tuple[Keys, tuple[Any, ...]]:
     )
 
 
-def matching(out: Any, keys: Keys, count: int) -> tuple[Any, ...]:
+def _matching(out: Any, keys: Keys, count: int) -> tuple[Any, ...]:
     """The values of `out`, in the order of the input's."""
-    own_keys, values = opened(out, "out")
+    own_keys, values = _opened(out, "out")
     if (own_keys is None) != (keys is None):
         wanted = "list or tuple" if keys is None else "dict"
         raise TypeError(f"out must be a {wanted}, as arrays is; got {type(out).__name__}")

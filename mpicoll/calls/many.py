@@ -6,9 +6,8 @@ where those live. Only then do the entries move, the small ones packed into buck
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -20,53 +19,30 @@ from mpicoll.calls import containers, objects
 from mpicoll.calls.batches import AnyBatch, Batch, PlainBatch
 from mpicoll.calls.containers import Keys, Listing
 from mpicoll.calls.fusion import BUCKET_BYTES, BYTE, Bundle, bundles_of
-from mpicoll.dtypes import OP_CODES, OPS, Spec, checked_op, digest, element_of, spec_of
+from mpicoll.calls.plans import Known, Plan, Plans, situation
+from mpicoll.dtypes import OP_CODES, OPS, checked_op, digest, element_of, spec_of
 from mpicoll.errors import Refusal, name_call
 from mpicoll.gpu.buffers import DeviceBuffer
 from mpicoll.progress import is_from_signal_handler
 from mpicoll.step import DEVICE, HOST, UNSIZED, Program, Step
 
-_MOST_PLANS = 64
 _ALL_BITS = 2**64 - 1
 
 
-class _Plan:
-    """What a call has in common with the next one on the same dtypes, shapes and kinds."""
-
-    def __init__(self, listing: Listing, op: str | None, places: Sequence[int]) -> None:
-        self.listing = listing
-        self.places = places  # for each entry, HOST or DEVICE or both
-        self.key = listing.key(op)
-        self.flags = sum(flag for flag in (HOST, DEVICE) if any(flag & p for p in places))
-        self.bundles = bundles_of(listing, listing.order, [0] * len(places), reduces=bool(op))
-        self.vote: Step | None = None
-        self.host_steps: dict[Spec, Step] = {}
-        self.safe_table = b""  # the addresses that were last seen not to overlap
-
-
-class _Memory:
-    """A group's, whose collectives run one at a time."""
-
-    def __init__(self) -> None:
-        self.plans: dict[object, _Plan] = {}
-        self.bucket = np.empty(BUCKET_BYTES, np.uint8)
-
-
-_memories: WeakKeyDictionary[Agreement, _Memory] = WeakKeyDictionary()
-
-
 def start(agreement: Agreement, call: Call, label: Label, arrays: Arrays) -> Program[Any]:
-    return _FusedCall(agreement, call, label, arrays).run()
+    return FusedCall(agreement, call, label, arrays, Plans.of(agreement).recall(call)).run()
 
 
-class _FusedCall:
-    plan: _Plan
+class FusedCall:
+    plan: Plan
     batch: Batch
     device_bucket: DeviceBuffer
 
-    def __init__(self, agreement: Agreement, call: Call, label: Label, arrays: Arrays) -> None:
+    def __init__(
+        self, agreement: Agreement, call: Call, label: Label, arrays: Arrays, known: Known | None
+    ) -> None:
         self.agreement, self.call, self.label, self.arrays = agreement, call, label, arrays
-        self.memory = _memories.get(agreement) or _memories.setdefault(agreement, _Memory())
+        self.plans = Plans.of(agreement)
         self.root = checked_rank(call.root, "root", agreement.size)
         self.op = None
         if call.kind is Kind.ALLREDUCE_MANY:
@@ -75,41 +51,26 @@ class _FusedCall:
         self.sends = self.op is not None or agreement.rank == self.root
         self.is_empty_handed = not self.sends and call.x is None and call.out is None
         self.keys: Keys = None
-        if self.is_empty_handed:
+        if known is not None:
+            self.plan, self.batch, self.keys = known
+        elif self.is_empty_handed:
             arrays.expect_any_kind()
         else:
             self._take_arguments()
 
     def _take_arguments(self) -> None:
-        x, out = self.call.x, self.call.out
-        has_x = self.sends or x is not None
-        container = x if has_x else out
-        keys, values = containers.opened(container, "arrays" if has_x else "out")
-        outs = None
-        if out is not None:
-            outs = values if out is container else containers.matching(out, keys, len(values))
-        self.keys = keys
-        situation = self.call.kind, self.op, self.root, type(container), keys
-
-        plain = PlainBatch.of(values, outs)
-        plan = plain and self.memory.plans.get((situation, plain.signature))
-        if plain and plan and (outs is None or plain.table == plan.safe_table or plain.is_safe()):
-            if outs is not None:
-                plan.safe_table = plain.table
-            self.plan, self.batch = plan, plain
-            return
-
-        signature, plain = plain and plain.signature, None  # frees the results that it allocated
-        batch = AnyBatch(self.arrays)
-        subscripts = containers.subscripts(keys, len(values))
+        call, batch = self.call, AnyBatch(self.arrays)
+        has_x = self.sends or call.x is not None
+        self.keys, values, outs = containers.entries(call.x, call.out, has_x=has_x)
+        subscripts = containers.subscripts(self.keys, len(values))
         batch.read(
             values if has_x else None, outs, subscripts, sends=self.sends, reduces=bool(self.op)
         )
-        self._adopt(batch, type(container), situation, signature)
+        signature = None if self.arrays.on_device else PlainBatch.signature_of(values)
+        setting = situation(replace(call, root=self.root), self.keys)
+        self._adopt(batch, type(call.x if has_x else call.out), setting, signature)
 
-    def _adopt(
-        self, batch: AnyBatch, container: type, situation: object, signature: object
-    ) -> None:
+    def _adopt(self, batch: AnyBatch, container: type, setting: object, signature: object) -> None:
         """Finds or makes the batch's plan."""
         places = tuple(
             _place(batch.source(index)) | _place(batch.target(index))
@@ -117,21 +78,17 @@ class _FusedCall:
         )
         if signature is None:
             signature = tuple(batch.specs), tuple(batch.origins), places
-        plans = self.memory.plans
-        if (plan := plans.get((situation, signature))) is None:
-            listing = Listing(container, self.keys, batch.specs, batch.origins)
-            if self.op is not None:
-                _check_op(self.op, listing)
-            if len(plans) >= _MOST_PLANS:
-                plans.clear()
-            plan = plans[situation, signature] = _Plan(listing, self.op, places)
+        if (plan := self.plans.find((setting, signature))) is None:
+            plan = Plan(Listing(container, self.keys, batch.specs, batch.origins), self.op, places)
+            self.plans.keep((setting, signature), plan)
         self.plan, self.batch = plan, batch
         if DEVICE in places:
             like = batch.target(places.index(DEVICE))
             self.device_bucket = like.work.scratch((BUCKET_BYTES,), BYTE.dtype, like.stream)
 
-    def run(self) -> Program[Any]:
-        flags = yield from self._vote()
+    def run(self, posted: int = -1) -> Program[Any]:
+        """`posted` is the step that the fast path has begun: 0 for the vote, then each bundle."""
+        flags = HOST if posted > 0 else (yield from self._vote(is_posted=posted == 0))
         if flags & UNSIZED:
             yield from self._share_listing()
             flags = yield from self._vote()
@@ -143,9 +100,11 @@ class _FusedCall:
             yield from self._move_with_devices(on_device)
 
         steps = self.plan.host_steps
-        for bundle in on_host:
+        for number, bundle in enumerate(on_host, 1):
+            if number < posted:
+                continue
             step = steps.get(bundle.spec) or steps.setdefault(bundle.spec, self._step(bundle))
-            step.label = self.label
+            step.label, step.posted = self.label, number == posted
             self._load(step, bundle, on_device=False)
             yield from self.agreement.perform(step)
             self._unload(step, bundle)
@@ -164,7 +123,7 @@ class _FusedCall:
         step.source, step.target = words, np.empty_like(words)
         return step
 
-    def _vote(self) -> Program[int]:
+    def _vote(self, *, is_posted: bool = False) -> Program[int]:
         """The flags of all ranks. Raises on all unless their entries agree."""
         if self.is_empty_handed:
             step = self._tally("or", (0, 0, UNSIZED))
@@ -172,7 +131,7 @@ class _FusedCall:
             plan = self.plan
             plan.vote = plan.vote or self._tally("or", (plan.key, plan.key ^ _ALL_BITS, plan.flags))
             step = plan.vote
-            step.label = self.label
+            step.label, step.posted = self.label, is_posted
         yield from self.agreement.perform(step)
         ones, zeros, flags = step.target.tolist()
         if ones & zeros:  # a bit that is set in one rank's digest, and clear in another's
@@ -254,8 +213,8 @@ class _FusedCall:
         if on_device:
             step.target = self.device_bucket[: spec.nbytes]
         else:
-            step.target = np.ndarray(spec.shape, spec.element.dtype, self.memory.bucket)
-        if self.sends:
+            step.target = np.ndarray(spec.shape, spec.element.dtype, self.plans.bucket)
+        if self.sends and not step.posted:
             step.source = step.target
             self.batch.pack(indices, step.source)
 
@@ -267,11 +226,3 @@ class _FusedCall:
 
 def _place(buffer: Buffer) -> int:
     return 0 if buffer is None else DEVICE if type(buffer) is DeviceBuffer else HOST
-
-
-def _check_op(op: str, listing: Listing) -> None:
-    for subscript, spec in zip(listing.subscripts, listing.specs, strict=True):
-        try:
-            checked_op(op, spec.element)
-        except TypeError as fault:
-            raise TypeError(f"in arrays{subscript}, {fault}") from None

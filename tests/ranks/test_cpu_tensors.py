@@ -63,6 +63,30 @@ def test_out_may_be_a_leaf_that_requires_grad(world):
         assert weight.grad.tolist() == [4, 4, 4]
 
 
+def test_a_models_state_travels_in_one_call(world):
+    def model(seed):
+        torch.manual_seed(seed)
+        layers = [torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4), torch.nn.Linear(4, 4)]
+        layers[2].weight = layers[0].weight
+        return torch.nn.Sequential(*layers, torch.nn.Linear(4, 2, dtype=torch.bfloat16))
+
+    wanted = model(0).state_dict()
+    for _ in range(2):
+        mine = model(world.rank)
+        state = mine.state_dict()
+        received = world.broadcast_many(None if world.rank else state)
+        world.broadcast_many(state, out=state)
+        assert list(received) == list(wanted)
+        for name, values in wanted.items():
+            assert_tensor(received[name], values)
+            assert_tensor(mine.state_dict()[name], values)
+        parameters = list(mine.parameters())
+        for result, parameter in zip(
+            world.allreduce_many(parameters, op="max"), parameters, strict=True
+        ):
+            assert_tensor(result, parameter)
+
+
 def test_lazy_and_expanded_views_are_read_by_value(world):
     z = torch.tensor([1 + 2j, 3 - 4j])
     views = [z.conj(), z.conj().imag, z[:1].conj().imag, torch._neg_view(torch.ones(2))]

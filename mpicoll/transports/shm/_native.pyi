@@ -37,6 +37,20 @@ class Channel:
         /,
     ) -> None: ...
     def call(self, kind: Kind, x: Any, out: Any, op: Any, root: Any, /) -> Any: ...
+    def call_many(
+        self,
+        ballot: NDArray[Any],
+        tally: NDArray[Any],
+        steps: tuple[tuple[tuple[Any, ...], tuple[int, ...]], ...],
+        table: bytes,
+        bucket: NDArray[Any],
+        resume: Callable[[int], object],
+        /,
+    ) -> bool:
+        """Runs a fused call; False if it may not start. `resume` gets a posted step's number.
+
+        Each step is a signature and its rows of the table. The first is the vote, which has none.
+        """
     def begin(
         self,
         label_key: int,
@@ -75,12 +89,13 @@ def use_exchange_api(wanted: bool, /) -> bool:
     """For tests: whether to read tensors by DLPack's C table, or as on older torch. True if so."""
 
 def survey(
-    xs: tuple[Any, ...], outs: tuple[Any, ...] | None, /
+    xs: tuple[Any, ...], outs: tuple[Any, ...] | None, writes: bool, /
 ) -> tuple[bytes, bytes, tuple[Any, ...]] | None:
     """None unless all are contiguous host arrays, and each out is like its x.
 
     Else their dtypes, shapes and kinds; a table of their addresses; and `outs`, or new arrays. The
-    caller keeps those and `xs` alive while it uses the table.
+    caller keeps those and `xs` alive while it uses the table. Without `writes`, an out that is
+    its own x may be read-only.
     """
 
 def is_safe(table: bytes, /) -> bool:

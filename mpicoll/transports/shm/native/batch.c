@@ -2,12 +2,6 @@
 
 #include "arrays.h"
 
-/* A table has one for each array. */
-struct row {
-    char *source, *target;
-    size_t bytes;
-};
-
 /* Words that say exactly which dtypes, shapes and kinds a batch has. */
 struct signature {
     npy_intp *words;
@@ -34,10 +28,10 @@ static bool sign(struct signature *signature, const struct array *array)
 
 /* A new reference to the entry's result, or NULL. `out` may be NULL. */
 static PyObject *survey_entry(struct row *row, struct signature *signature, PyObject *x,
-                              PyObject *out)
+                              PyObject *out, bool writes)
 {
     struct array source, target;
-    if (!describe(&source, x, x == out) || !sign(signature, &source))
+    if (!describe(&source, x, writes && x == out) || !sign(signature, &source))
         return NULL;
     *row = (struct row){source.data, source.data, bytes_of(&source)};
     if (!out) {
@@ -64,7 +58,8 @@ PyObject *batch_survey(PyObject *module, PyObject *args)
 {
     (void)module;
     PyObject *xs, *outs;
-    if (!PyArg_ParseTuple(args, "O!O", &PyTuple_Type, &xs, &outs))
+    int writes;
+    if (!PyArg_ParseTuple(args, "O!Op", &PyTuple_Type, &xs, &outs, &writes))
         return NULL;
     Py_ssize_t count = PyTuple_GET_SIZE(xs), index = 0;
     if (outs != Py_None && !(PyTuple_Check(outs) && PyTuple_GET_SIZE(outs) == count))
@@ -74,8 +69,8 @@ PyObject *batch_survey(PyObject *module, PyObject *args)
     PyObject *results = table ? PyTuple_New(count) : NULL;
     for (; results && index < count; index++) {
         PyObject *out = outs == Py_None ? NULL : PyTuple_GET_ITEM(outs, index);
-        PyObject *result =
-            survey_entry(rows_of(table) + index, &signature, PyTuple_GET_ITEM(xs, index), out);
+        PyObject *result = survey_entry(rows_of(table) + index, &signature,
+                                        PyTuple_GET_ITEM(xs, index), out, writes);
         if (!result)
             break;
         PyTuple_SET_ITEM(results, index, result);
@@ -137,34 +132,50 @@ PyObject *batch_is_safe(PyObject *module, PyObject *args)
     return PyBool_FromLong(is_safe);
 }
 
-static PyObject *copy_rows(PyObject *args, bool packs)
+const struct row *row_at(PyObject *table, PyObject *index)
+{
+    size_t number = PyLong_AsSize_t(index);
+    if (number < length_of(table))
+        return rows_of(table) + number;
+    PyErr_SetString(PyExc_IndexError, "the table has no such row");
+    return NULL;
+}
+
+Py_ssize_t copy_rows(PyObject *table, PyObject *indices, PyArrayObject *bucket, enum direction way)
+{
+    size_t filled = 0, room = PyArray_ISCARRAY(bucket) ? (size_t)PyArray_NBYTES(bucket) : 0;
+    for (Py_ssize_t position = 0; position < PyTuple_GET_SIZE(indices); position++) {
+        const struct row *row = row_at(table, PyTuple_GET_ITEM(indices, position));
+        if (row && row->bytes > room - filled)
+            PyErr_SetString(PyExc_ValueError, "the arrays do not fit the bucket");
+        if (!row || row->bytes > room - filled)
+            return -1;
+        if (way == PACK)
+            memcpy(PyArray_BYTES(bucket) + filled, row->source, row->bytes);
+        else if (way == UNPACK)
+            memcpy(row->target, PyArray_BYTES(bucket) + filled, row->bytes);
+        filled += row->bytes;
+    }
+    return (Py_ssize_t)filled;
+}
+
+static PyObject *copy_for_python(PyObject *args, enum direction way)
 {
     PyObject *table, *indices;
     PyArrayObject *bucket;
     if (!PyArg_ParseTuple(args, "SO!O!", &table, &PyTuple_Type, &indices, &PyArray_Type, &bucket))
         return NULL;
-    char *at = PyArray_BYTES(bucket);
-    size_t room = PyArray_ISCARRAY(bucket) ? (size_t)PyArray_NBYTES(bucket) : 0;
-    for (Py_ssize_t position = 0; position < PyTuple_GET_SIZE(indices); position++) {
-        size_t index = PyLong_AsSize_t(PyTuple_GET_ITEM(indices, position));
-        if (index >= length_of(table) || rows_of(table)[index].bytes > room)
-            return PyErr_Format(PyExc_ValueError, "the arrays do not fit the bucket");
-        const struct row *row = rows_of(table) + index;
-        memcpy(packs ? at : row->target, packs ? row->source : at, row->bytes);
-        at += row->bytes;
-        room -= row->bytes;
-    }
-    Py_RETURN_NONE;
+    return copy_rows(table, indices, bucket, way) < 0 ? NULL : Py_NewRef(Py_None);
 }
 
 PyObject *batch_pack(PyObject *module, PyObject *args)
 {
     (void)module;
-    return copy_rows(args, true);
+    return copy_for_python(args, PACK);
 }
 
 PyObject *batch_unpack(PyObject *module, PyObject *args)
 {
     (void)module;
-    return copy_rows(args, false);
+    return copy_for_python(args, UNPACK);
 }

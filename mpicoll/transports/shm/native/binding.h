@@ -26,6 +26,7 @@ typedef struct {
     int spins;            /* polls before a wait gives up the processor */
     char direct;          /* whether `call` may start a step: nothing is queued before it */
     char busy;            /* a step has begun and not ended */
+    char is_over;         /* it has ended, but counts as busy until `advance` has said so */
     char polling;         /* some thread is in the segment without the GIL */
     unsigned long long label_key, direct_calls;
     PyObject *op_codes;        /* dict: name to enum op */
@@ -54,7 +55,19 @@ void write_note(struct step *step, int type_number, int origin, const npy_intp *
  * time to look at signals and the deadline. Returns MOVING if it stopped short but got further. */
 enum status poll_released(Channel *self, int64_t patience_ns);
 
+/* Python gets control this often in a long transfer, for signals and the deadline. */
+enum { TURN_NS = 20 * 1000 * 1000 };
+
+/* Fills in all but a step's buffers, from a signature as `begin` takes it. False on an error. */
+bool read_signature(Channel *self, struct step *step, uint64_t label_key, PyObject *signature);
+
+/* For the two fast paths. */
+bool may_start(Channel *self);
+enum status run_briefly(Channel *self);
+void report_interruption(Channel *self);
+
 PyObject *direct_call(Channel *self, PyObject *const *args, Py_ssize_t nargs);
+PyObject *direct_call_many(Channel *self, PyObject *args);
 
 static inline void cpu_relax(void)
 {

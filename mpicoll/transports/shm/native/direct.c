@@ -126,7 +126,7 @@ static PyObject *prepare(Channel *self, const struct arguments *args)
     return result;
 }
 
-static enum status run(Channel *self)
+enum status run_briefly(Channel *self)
 {
     struct channel *channel = &self->channel;
     if (channel->step.block * (size_t)channel->size <= KEEP_GIL_BYTES) {
@@ -163,7 +163,7 @@ static PyObject *allocate_from_note(Channel *self)
 }
 
 /* A signal handler may raise before `resume` has run a line, with the step left half done. */
-static void report_interruption(Channel *self)
+void report_interruption(Channel *self)
 {
     PyObject *type, *value, *traceback;
     PyErr_Fetch(&type, &value, &traceback);
@@ -204,14 +204,14 @@ static PyObject *complete(Channel *self, const struct arguments *args, PyObject 
     self->busy = true;
     self->direct_calls++;
     channel_begin(&self->channel);
-    enum status status = run(self);
+    enum status status = run_briefly(self);
     if (status == NEEDS_TARGET) {
         self->polling = true; /* so that the segment stays, should torch let go of the GIL */
         PyObject *target = allocate_from_note(self);
         self->polling = false;
         if (target) {
             Py_SETREF(result, target);
-            status = run(self);
+            status = run_briefly(self);
         }
     }
     if (status == DONE) {
@@ -226,7 +226,7 @@ static PyObject *complete(Channel *self, const struct arguments *args, PyObject 
     return result;
 }
 
-static bool may_start(Channel *self)
+bool may_start(Channel *self)
 {
     return self->direct && !self->busy && self->channel.segment &&
            !channel_is_broken(&self->channel) && !thread_is_waiting(self);

@@ -8,8 +8,6 @@
 #include <sys/mman.h>
 
 enum {
-    /* Python gets control this often in a long transfer, for signals and the deadline. */
-    TURN_NS = 20 * 1000 * 1000,
     /* How long a poll from Python stays for the next round, once it has got somewhere. */
     LINGER_NS = 200 * 1000,
     SPINS = 400,
@@ -182,34 +180,48 @@ static int as_pointer(PyObject *object, void *pointer)
     return 1;
 }
 
-static PyObject *Channel_begin(Channel *self, PyObject *args)
+bool read_signature(Channel *self, struct step *step, uint64_t label_key, PyObject *signature)
 {
     int kind, movement, op, root, element, type_number, origin;
-    unsigned long long label_key, flags, dtype_key;
-    Py_ssize_t block;
+    unsigned long long flags, dtype_key;
     PyObject *dimensions;
-    struct step step = {0};
-    if (!PyArg_ParseTuple(args, "K(iiiiKKO!iii)O&O&n", &label_key, &kind, &movement, &op, &root,
-                          &flags, &dtype_key, &PyTuple_Type, &dimensions, &element, &type_number,
-                          &origin, as_pointer, &step.source, as_pointer, &step.target, &block))
-        return NULL;
+    if (!PyArg_ParseTuple(signature, "iiiiKKO!iii", &kind, &movement, &op, &root, &flags,
+                          &dtype_key, &PyTuple_Type, &dimensions, &element, &type_number, &origin))
+        return false;
     npy_intp shape[NPY_MAXDIMS];
     int ndim = PyArray_IntpFromSequence(dimensions, shape, NPY_MAXDIMS);
-    if (ndim < 0 || is_released(self))
-        return NULL;
-    step.movement = (enum movement)movement;
-    if (self->busy || ndim > NPY_MAXDIMS || movement < 0 || movement >= MOVEMENT_COUNT ||
-        root < 0 || root >= self->channel.size || block < 0 ||
-        (is_reduction(step.movement) &&
-         !reducer_find(&step.reducer, (enum element)element, (enum op)op)))
-        return PyErr_Format(PyExc_RuntimeError, "the channel is busy, or the step is invalid");
-    step.root = root;
-    step.call_key = call_key(label_key, kind, op, root);
-    step.data_key = data_key(dtype_key, shape, ndim);
-    step.flags = flags;
-    step.block = (size_t)block;
+    if (ndim < 0)
+        return false;
+    step->movement = (enum movement)movement;
+    if (ndim > NPY_MAXDIMS || movement < 0 || movement >= MOVEMENT_COUNT || root < 0 ||
+        root >= self->channel.size ||
+        (is_reduction(step->movement) &&
+         !reducer_find(&step->reducer, (enum element)element, (enum op)op))) {
+        PyErr_SetString(PyExc_RuntimeError, "the step is invalid");
+        return false;
+    }
+    step->root = root;
+    step->call_key = call_key(label_key, kind, op, root);
+    step->data_key = data_key(dtype_key, shape, ndim);
+    step->flags = flags;
     if ((movement == BROADCAST || movement == SCATTER) && root == self->channel.rank)
-        write_note(&step, type_number, origin, shape, ndim);
+        write_note(step, type_number, origin, shape, ndim);
+    return true;
+}
+
+static PyObject *Channel_begin(Channel *self, PyObject *args)
+{
+    unsigned long long label_key;
+    Py_ssize_t block;
+    PyObject *signature;
+    struct step step = {0};
+    if (!PyArg_ParseTuple(args, "KO!O&O&n", &label_key, &PyTuple_Type, &signature, as_pointer,
+                          &step.source, as_pointer, &step.target, &block) ||
+        is_released(self) || !read_signature(self, &step, label_key, signature))
+        return NULL;
+    if (self->busy || block < 0)
+        return PyErr_Format(PyExc_RuntimeError, "the channel is busy, or the step is invalid");
+    step.block = (size_t)block;
     self->channel.step = step;
     self->busy = true;
     channel_begin(&self->channel);
@@ -223,7 +235,8 @@ static PyObject *Channel_advance(Channel *self, PyObject *unused)
         return NULL;
     if (!self->busy)
         return PyErr_Format(PyExc_RuntimeError, "no step has begun");
-    enum status status = channel_advance(&self->channel);
+    enum status status = self->is_over ? DONE : channel_advance(&self->channel);
+    self->is_over = false;
     if (status == MOVING && (status = poll_released(self, LINGER_NS)) == BLOCKED)
         status = MOVING;
     self->busy = status != DONE && status != DIFFERENT && status != ELSEWHERE;
@@ -281,6 +294,7 @@ static PyObject *Channel_mark_broken(Channel *self, PyObject *unused)
 
 static PyMethodDef Channel_methods[] = {
     METHOD("call", direct_call, METH_FASTCALL),
+    METHOD("call_many", direct_call_many, METH_VARARGS),
     METHOD("bind", Channel_bind, METH_VARARGS),
     METHOD("begin", Channel_begin, METH_VARARGS),
     METHOD("advance", Channel_advance, METH_NOARGS),
