@@ -17,11 +17,13 @@ from mpicoll.calls.messages import Messenger
 from mpicoll.calls.starters import DATA_STARTERS, Starter
 from mpicoll.cause import Cause
 from mpicoll.control import Control
+from mpicoll.diagnosis import FUSED
 from mpicoll.dtypes import OP_CODES
 from mpicoll.errors import GroupClosedError, MismatchError, Refusal, in_context, name_call
 from mpicoll.gpu.device import DeviceChoice, NoGpu
 from mpicoll.gpu_shortcut import GpuShortcut
 from mpicoll.group import Group
+from mpicoll.many_shortcut import ManyShortcut
 from mpicoll.member import Member
 from mpicoll.operation import Operation
 from mpicoll.progress import is_from_signal_handler, waiting_threads
@@ -68,6 +70,7 @@ class MpiGroup(Group):
         # A blocking call tries the fast path for host arrays, then that for GPU arrays.
         self._gpu_shortcut = GpuShortcut(agreement, router, schedule, super()._call)
         self._shortcut = Shortcut(agreement, schedule, self._gpu_shortcut.call)
+        self._many_shortcut = ManyShortcut(agreement, schedule)
         self._fast_path = meeting.fast_path
         self.label = ""
         if self._fast_path is not None:
@@ -167,6 +170,11 @@ class MpiGroup(Group):
         return Work(operation)
 
     def _run(self, call: Call) -> Any:
+        if (
+            call.kind in FUSED
+            and (result := self._many_shortcut.run(call, self._label)) is not None
+        ):
+            return result
         return self._schedule.complete(self._operation(call))
 
     def _resume(self, kind: Kind, x: Any, out: Any, op: Any, root: Any) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 from mpicoll.agreement import Agreement
 from mpicoll.arrays import Arrays
 from mpicoll.call import ALLTOALL, Call, Kind, Label
-from mpicoll.calls import fixed, objects, ragged
+from mpicoll.calls import fixed, many, objects, ragged
 from mpicoll.step import Program
 
 Starter = Callable[[Agreement, Call, Label, Arrays], Program[Any]]
@@ -23,4 +23,6 @@ DATA_STARTERS: dict[Kind, Starter] = {
     Kind.GATHER_OBJECT: objects.start_gather,
     Kind.ALLGATHER_OBJECT: objects.start_gather,
     Kind.SCATTER_OBJECT: objects.start_scatter,
+    Kind.ALLREDUCE_MANY: many.start,
+    Kind.BROADCAST_MANY: many.start,
 }

@@ -157,9 +157,9 @@ class StagedTransport(Transport):
             yield True
 
     def _stage(self, direction: str, index: int, pieces: Sequence[Buffer]) -> HostBuffer:
-        """Rounds alternate between two buffers, and none is longer than the first."""
+        """Rounds alternate between two buffers, which only the first of a move may outgrow."""
         length, key = sum(map(len, pieces)), (direction, index % 2)
-        if key not in self._stages:
+        if key not in self._stages or len(self._stages[key]) < length:
             self._stages[key] = self.host_memory(length)
         return self._stages[key][:length]
 
