@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, cast
 
-from mpicoll import names
+from mpicoll import names, tables
 from mpicoll.call import (
     ALLGATHER,
     ALLREDUCE,
@@ -152,6 +152,17 @@ class Group(ABC):
 
     def __repr__(self) -> str:
         return f"<Group {self.name!r}: rank {self.rank} of {self.size}, {self.transport}>"
+
+    def _repr_html_(self) -> str:
+        fields = {
+            "rank": self.rank,
+            "size": self.size,
+            "ranks in the world": tables.in_order(self.world_ranks),
+            "ranks on this node": self.local_size,
+            "transport": self.transport,
+            "state": "ended" if self._has_ended() else "open",
+        }
+        return tables.record(f"Group {self.name!r}", fields)
 
     def connect(self) -> None:
         """Starts NCCL now, on all ranks, and not in the first collective on GPU arrays."""
