@@ -1,5 +1,6 @@
 """Runs each page's Python blocks, in order, as one job. A text block is output that it prints."""
 
+import importlib.util
 import os
 import re
 
@@ -16,6 +17,8 @@ def blocks(page, language):
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
 def test_the_snippets_run(page):
     source = "\n".join(blocks(page, "python"))
+    if "import torch" in source and not importlib.util.find_spec("torch"):
+        pytest.skip("needs torch")
     env = {"MPICOLL_TIMEOUT": "30"}
     if "cupy" in source:
         env["PYTHONPATH"] = os.pathsep.join(

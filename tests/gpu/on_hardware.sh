@@ -216,6 +216,10 @@ stage "the suite on NCCL" 250 "$ranks" "${pytest[@]}"
 stage "a selection on NCCL" 70 "$other_ranks" "${pytest[@]}" "${selection[@]}"
 MPICOLL_TRANSPORT=mpi \
     stage "a selection on the MPI fallback" 50 "$ranks" "${pytest[@]}" "${selection[@]}"
+if [[ $TEST_ARRAYS == *torch ]] && "$PYTHON" -c 'import torch.distributed' 2>/dev/null; then
+    stage "the torch.distributed backend" 90 "$ranks" -m mpi4py -m pytest -p pytest_mpi \
+        --with-mpi -x -q --tb=short -p no:cacheprovider tests/pytorch/ranks -k cuda
+fi
 stage "the benchmark" 70 "$ranks" -m mpicoll bench --device cuda --compare \
     --per-rank 8,64K,1M,16M --iters 5
 
