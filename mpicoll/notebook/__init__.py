@@ -8,7 +8,7 @@ if missing := [name for name in ("ipyparallel", "cloudpickle") if find_spec(name
         name=missing[0],
     )
 
-from mpicoll.notebook.cluster import Cluster, start
+from mpicoll.notebook.cluster import Cluster, start, stop_all
 from mpicoll.notebook.failures import CellError, ClusterClosedError
 
-__all__ = ["CellError", "Cluster", "ClusterClosedError", "start"]
+__all__ = ["CellError", "Cluster", "ClusterClosedError", "start", "stop_all"]

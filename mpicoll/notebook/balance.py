@@ -40,8 +40,8 @@ def unmatched_calls(statuses: Mapping[int, Status], ended: Collection[int]) -> l
     """One finding for each group that has any. `ended` ranks will make no more calls."""
     found = []
     for key, tallies in by_group(statuses).items():
-        # On any other group, the calls fail by themselves.
-        if is_whole(key, tallies):
+        # On a group that is not whole, the calls fail by themselves.
+        if is_whole(key, tallies) and not key.is_loaders:
             waiting = {rank for rank in tallies if statuses[rank].is_waiting}
             findings = [
                 *_collectives(key, tallies, ended),

@@ -7,6 +7,7 @@ cell sent to half of the engines.
 from __future__ import annotations
 
 import math
+import re
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -31,6 +32,7 @@ _GRACE_SECONDS = 1.0
 PATIENCE_SECONDS = 2.0
 # How often running ranks are asked for their calls, or interrupted.
 _TICK_SECONDS = 0.1
+_COLOURS = re.compile(r"\x1b\[[\d;]*m")
 
 
 class Cell:
@@ -117,7 +119,8 @@ class _Supervision:
             return None
         failure, reply = self.statuses[rank].failure, self._cell.replies[rank].result()
         if failure is None and isinstance(reply, Exception):  # as from a result's repr
-            return Failure(Blame.OWN, quote(reply), getattr(reply, "traceback", ""))
+            text = _COLOURS.sub("", getattr(reply, "traceback", "") or quote(reply)).strip()
+            return Failure(Blame.OWN, text.splitlines()[-1], f"{text}\n")
         return failure
 
     def _break_unmatched(self) -> None:

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from IPython.core.getipython import get_ipython
 
 from mpicoll import names, settings, tables
+from mpicoll.errors import logger
 from mpicoll.notebook import engine, parcel, waiting
 from mpicoll.notebook.cells import Cell, Conductor
 from mpicoll.notebook.connection import Connection
@@ -23,6 +24,8 @@ from mpicoll.world import TransportName
 
 T = TypeVar("T")
 
+_unstopped: dict[Cluster, None] = {}
+
 
 class Cluster:
     """Engines that are the ranks of one MPI job. `start` makes one; it is a context manager."""
@@ -32,7 +35,7 @@ class Cluster:
         self._connection = connection
         self._conductor = Conductor(connection)
         self._process = os.getpid()
-        atexit.register(self.stop)
+        _unstopped[self] = None
 
     def run(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> list[T]:
         """Calls `function(world, *args, **kwargs)` on every rank, and lists the results by rank.
@@ -80,7 +83,7 @@ class Cluster:
     def stop(self) -> None:
         """Ends the engines, whatever they are doing. Idempotent."""
         if os.getpid() == self._process:  # A forked child has only a copy.
-            atexit.unregister(self.stop)
+            _unstopped.pop(self, None)
             self._conductor.stop()
 
     def __enter__(self) -> Cluster:
@@ -148,6 +151,11 @@ def start(
         raise ValueError(f"start_timeout must be a finite number of seconds; got {start_timeout}")
     environment = {**os.environ, **{name: str(value) for name, value in (env or {}).items()}}
 
+    if any(not earlier._connection.has_ended for earlier in _unstopped):
+        logger.warning(
+            "mpicoll: an earlier cluster still runs, and keeps its cores and memory. "
+            "mpicoll.notebook.stop_all() before start() ends it."
+        )
     processes = Processes(limit)
     try:
         info = processes.start(
@@ -166,6 +174,13 @@ def start(
     if (shell := get_ipython()) is not None:
         shell.magics_manager.register(Magics(shell, connection, cluster._conductor))
     return cluster
+
+
+@atexit.register
+def stop_all() -> None:
+    """Stops every cluster of this process, also one whose variable has been overwritten."""
+    for cluster in list(_unstopped):
+        cluster.stop()
 
 
 def _checked_variable(name: object) -> str:

@@ -61,6 +61,8 @@ class Engine:
         shell.compile.get_code_name = self._name_cell
         # The notebook shows the tracebacks, in its own order.
         shell.set_custom_exc((BaseException,), lambda *_, **__: None)
+        # IPython 9 would still format each one for its history, which can take a second.
+        shell._format_exception_for_storage = lambda *_, **__: {}
         shell.events.register("post_run_cell", self._after_cell)
 
     def _take_signals(self) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import traceback
 from collections import Counter
 from collections.abc import Iterable
 from types import FrameType
@@ -43,7 +44,8 @@ class Groups:
     def _add(self, group: MpiGroup) -> None:
         if group not in self._groups.values():
             kind = group.name, group.world_ranks
-            self._groups[GroupKey(*kind, (self._repairs, self._made[kind]))] = group
+            serial = self._repairs, self._made[kind]
+            self._groups[GroupKey(*kind, serial, _is_made_by_loader())] = group
             self._made[kind] += 1
 
     def tallies(self) -> dict[GroupKey, Tally]:
@@ -79,6 +81,11 @@ class Groups:
         for group in self._groups.copy().values():
             group.label = ""  # Ranks stopped at different ones.
         return problem
+
+
+def _is_made_by_loader() -> bool:
+    callers = (frame.f_globals.get("__package__") for frame, _ in traceback.walk_stack(None))
+    return "mpicoll.data" in callers
 
 
 def _renew(group: MpiGroup) -> None:

@@ -23,6 +23,7 @@ class GroupKey(NamedTuple):
     name: str
     world_ranks: tuple[int, ...]
     serial: tuple[int, int]  # repairs so far, and groups like it since the last of them
+    is_loaders: bool = False  # a Loader's own, on which its threads go on calling between cells
 
 
 class Tally(NamedTuple):

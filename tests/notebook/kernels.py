@@ -15,6 +15,7 @@ from jupyter_client import BlockingKernelClient
 from jupyter_client.connect import write_connection_file
 
 LIMIT_SECONDS = 120
+NODE_ADDRESS = "127.0.1.1"
 
 
 @dataclasses.dataclass
@@ -120,8 +121,9 @@ def start_kernel(start=None):
 def start_cluster(kernel, nodes):
     """Starts `cluster`, with nodes[i] engines on pretend node i."""
     launcher_args, env = jobs._pretend_nodes(nodes, kernel.folder)
-    address = "127.0.0.1" if len(nodes) > 1 else None  # Pretend nodes' names do not resolve.
+    address = NODE_ADDRESS if len(nodes) > 1 else None  # Pretend nodes' names do not resolve.
     # A cell that hangs then fails its test, and is not saved by a timeout.
     options = {"launcher_args": launcher_args, "env": env, "address": address, "timeout": None}
-    kernel.run(f"cluster = mpicoll.notebook.start({sum(nodes)}, **{options!r})")
+    outcome = kernel.run(f"cluster = mpicoll.notebook.start({sum(nodes)}, **{options!r})")
     kernel.run("%px import os, time, numpy as np; from pathlib import Path")
+    return outcome

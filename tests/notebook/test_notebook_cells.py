@@ -143,6 +143,22 @@ def test_matched_work_outlasts_its_cell_and_a_later_error(kernel):
     kernel.run("%px assert work.wait().min() == 3 and world.mpi_comm is comm")
 
 
+def test_a_loader_works_across_cells_and_after_a_failure(kernel):
+    kernel.run("""
+        %%px
+        from mpicoll.data import Loader, Pipe
+        loader = Loader(Pipe(range(30)).dispatch().fullsync(), group=world)
+        items = iter(loader)
+        taken = [next(items)]
+    """)
+    kernel.run("%px taken += items")
+    assert kernel.value("sorted(sum(cluster['taken'], []))") == list(range(30))
+    shown = kernel.fail("%px for step, _ in enumerate(loader): assert (world.rank, step) != (1, 2)")
+    assert shown.startswith("CellError: rank 1 raised AssertionError"), shown
+    kernel.run("%px with loader: taken = list(loader)")
+    assert kernel.value("sorted(sum(cluster['taken'], []))") == list(range(30))
+
+
 def test_a_cell_on_the_members_of_a_group(kernel):
     outcome = kernel.run("%%px -t 0,2\nprint(ends.allreduce(kept))")
     assert sorted(outcome.stdout.splitlines()) == ["[rank 0] 20", "[rank 2] 20"]
@@ -230,6 +246,11 @@ def test_run_raises_with_the_lines_of_the_notebook(kernel):
     """)
     assert kernel.value("(caught.ranks, next(iter(caught.tracebacks)))") == ((1,), 1)
     assert "return world.allreduce(1 / (world.rank - 1))" in kernel.value("caught.tracebacks[1]")
+
+
+def test_a_result_that_cannot_be_shown(kernel):
+    shown = kernel.fail("%%px -t 1\ntype('Odd', (), {'__repr__': lambda _: 1 / 0})()")
+    assert shown.startswith("CellError: rank 1 raised ZeroDivisionError"), shown
 
 
 def test_what_cannot_travel_says_so(kernel):

@@ -9,7 +9,7 @@ import pytest
 
 pytest.importorskip("ipyparallel")
 
-from kernels import start_cluster, start_kernel, wait_until
+from kernels import NODE_ADDRESS, start_cluster, start_kernel, wait_until
 
 import mpicoll.notebook
 
@@ -37,7 +37,7 @@ def test_busy_engines_end_with_a_killed_kernel(nodes):
     with start_kernel() as kernel:
         start_cluster(kernel, nodes)
         kernel.run(LISTENING)
-        assert kernel.value("listening()") == {"127.0.0.1"}
+        assert kernel.value("listening()") == {"127.0.0.1", *[NODE_ADDRESS] * (len(nodes) > 1)}
         kernel.send("%px Path(f'in{world.rank}').touch(); world.mpi_comm.recv()")
         kernel.take_files("in0", "in1")
         assert len(leftovers(kernel)) > 4
@@ -47,9 +47,11 @@ def test_busy_engines_end_with_a_killed_kernel(nodes):
 
 def test_stop_lets_engines_finish_their_files_and_a_dead_one_is_named():
     with start_kernel() as kernel:
-        start_cluster(kernel, (2,))
+        kernel.run("first = mpicoll.notebook.start(1)")
+        assert "an earlier cluster still runs" in start_cluster(kernel, (2,)).stderr
+        assert kernel.value("[c.run(lambda w: w.size) for c in (first, cluster)]") == [[1], [2, 2]]
         kernel.run("%px file = open(f'out{world.rank}', 'w'); file.write('buffered')")
-        kernel.run("cluster.stop(); cluster.stop()")
+        kernel.run("cluster.stop(); cluster.stop(); mpicoll.notebook.stop_all()")
         assert [(kernel.folder / f"out{r}").read_text() for r in range(2)] == ["buffered"] * 2
         assert "the cluster is stopped" in kernel.fail("%px 1", "ClusterClosedError")
         wait_until(lambda: not leftovers(kernel), "the cluster outlived stop()")
