@@ -299,7 +299,7 @@ def start_python(python_args, *, timeout=60, env=None):
 
 def _resilient_command(python_args, ranks, *, launcher_args, env):
     program = "from mpicoll.launch.job import plan_job, run_job; import sys; "
-    plan = f"plan_job({python_args!r}, {ranks}, mpiexec_args={launcher_args!r}, resilient=True)"
+    plan = f"plan_job({python_args!r}, {ranks}, launcher_args={launcher_args!r}, resilient=True)"
     return mpiexec.LaunchCommand([sys.executable, "-c", f"{program}sys.exit(run_job({plan}))"], env)
 
 

@@ -8,7 +8,9 @@ import os
 import shlex
 from collections.abc import Sequence
 
-from mpicoll.launch.job import plan_job, run_job
+from mpicoll import settings
+from mpicoll.launch import srun
+from mpicoll.launch.job import LAUNCHERS, plan_job, run_job
 from mpicoll.launch.mpiexec import LaunchCommand
 
 
@@ -16,14 +18,19 @@ def add_parser(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) 
     parser = subparsers.add_parser(
         "run",
         help="run a Python script or module on N ranks",
-        usage="%(prog)s -n N [options] (script.py | -m module) [args ...]",
+        usage="%(prog)s [-n N] [options] (script.py | -m module) [args ...]",
         description="Run a Python program on N ranks, with the mpiexec that belongs to the MPI "
-        "library of this Python. The exit status is the job's.",
-        epilog="Set MPICOLL_MPIEXEC to choose the launcher yourself.",
+        "library of this Python or, inside a Slurm allocation, with srun and the --mpi= plugin "
+        "that fits that library. The exit status is the job's.",
+        epilog="Set MPICOLL_MPIEXEC to choose the mpiexec yourself.",
         allow_abbrev=False,
     )
     parser.add_argument(
-        "-n", "--ranks", type=rank_count, required=True, metavar="N", help="the number of ranks"
+        "-n",
+        "--ranks",
+        type=rank_count,
+        metavar="N",
+        help="the number of ranks; inside a Slurm allocation, its tasks by default",
     )
     parser.add_argument(
         "-m", dest="is_module", action="store_true", help="the program is a module, as in python -m"
@@ -34,13 +41,20 @@ def add_parser(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) 
         help="go on when a rank dies, and exit with 0 if the survivors finish",
     )
     parser.add_argument(
-        "--mpiexec-args",
-        type=_shell_words,
-        action="extend",
-        default=[],
-        metavar="ARGS",
-        help="more arguments for the launcher, as in --mpiexec-args='--bind-to core'",
+        "--launcher",
+        choices=LAUNCHERS,
+        default="auto",
+        help="default: srun inside a Slurm allocation, else mpiexec",
     )
+    for launcher, example in (("mpiexec", "--bind-to core"), ("srun", "--cpu-bind=cores")):
+        parser.add_argument(
+            f"--{launcher}-args",
+            type=_shell_words,
+            action="extend",
+            default=[],
+            metavar="ARGS",
+            help=f"use {launcher}, with more arguments, as in --{launcher}-args='{example}'",
+        )
     parser.add_argument(
         "--dry-run", action="store_true", help="print the launcher's command line and stop"
     )
@@ -65,7 +79,7 @@ def run_ranks(python_args: Sequence[str], ranks: int, *, launcher_args: Sequence
     The job shares this process's standard streams and receives its signals. Raises
     MpiNotFoundError when there is no MPI library or no launcher for it.
     """
-    return run_job(plan_job(python_args, ranks, mpiexec_args=launcher_args))
+    return run_job(plan_job(python_args, ranks, launcher_args=launcher_args))
 
 
 def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
@@ -79,13 +93,36 @@ def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
     elif not os.path.exists(program[0]):
         parser.error(f"no such script: {program[0]!r} (to run a module, put -m before its name)")
 
+    if arguments.ranks is None and not srun.in_allocation(os.environ):
+        parser.error("outside a Slurm allocation, this argument is required: -n/--ranks")
+    if arguments.resilient:
+        try:
+            settings.exit_timeout()
+        except ValueError as error:
+            parser.error(str(error))
+
     plan = plan_job(
-        program, arguments.ranks, mpiexec_args=arguments.mpiexec_args, resilient=arguments.resilient
+        program,
+        arguments.ranks or srun.allocated_tasks(os.environ),
+        launcher=_launcher(parser, arguments),
+        launcher_args=arguments.mpiexec_args or arguments.srun_args,
+        resilient=arguments.resilient,
     )
     if arguments.dry_run:
         print(_as_shell_line(plan.command))
         return 0
     return run_job(plan)
+
+
+def _launcher(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> str:
+    asked = {
+        name: f"--{name}-args" for name in ("mpiexec", "srun") if vars(arguments)[f"{name}_args"]
+    }
+    if arguments.launcher != "auto":
+        asked[arguments.launcher] = f"--launcher {arguments.launcher}"
+    if len(asked) > 1:
+        parser.error(f"{' and '.join(asked.values())} ask for different launchers. Drop one")
+    return next(iter(asked), "auto")
 
 
 def _shell_words(text: str) -> list[str]:
@@ -96,9 +133,9 @@ def _shell_words(text: str) -> list[str]:
 
 
 def _as_shell_line(command: LaunchCommand) -> str:
-    settings = [
+    changes = [
         f"{name}={shlex.quote(value)}"
         for name, value in command.env.items()
         if os.environ.get(name) != value
     ]
-    return " ".join([*settings, shlex.join(command.argv)])
+    return " ".join([*changes, shlex.join(command.argv)])

@@ -8,18 +8,23 @@ import signal
 import subprocess
 import tempfile
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from mpicoll.launch import keeper, mpiexec, supervisor
-from mpicoll.launch.mpiexec import LaunchCommand
+from mpicoll import settings
+from mpicoll.errors import warn_once
+from mpicoll.launch import keeper, mpiexec, srun, supervisor
+from mpicoll.launch.mpiexec import LaunchCommand, MpiNotFoundError
+
+LAUNCHERS = ("auto", "srun", "mpiexec")
 
 _RESILIENCE_SETTINGS = {
     # Messages to the dead keep their cells, and with none left MPICH sends to nobody on the node.
     # Its single copy stays on, since a large message then takes one cell and fails with an error.
     "MPIR_CVAR_CH4_SHM_POSIX_IQUEUE_NUM_CELLS": "512",
-    # Open MPI and UCX crash when they read a message straight from a dead peer's memory.
+    # These MPIs and UCX crash when they read a message straight from a dead peer's memory.
+    "I_MPI_SHM_CMA": "0",
     "OMPI_MCA_smsc": "^cma,knem,xpmem",
     "OMPI_MCA_btl_vader_single_copy_mechanism": "none",
     # Else Open MPI's launcher fails a job whose ranks skip MPI_Finalize. For versions 5 and 4.
@@ -43,29 +48,55 @@ class Plan(NamedTuple):
 
     command: LaunchCommand
     ranks: int
+    launcher: str  # "srun" or "mpiexec"
     status_folder: Path | None
+
+
+def choose_launcher(env: Mapping[str, str]) -> str:
+    """srun inside a Slurm allocation, if it can start our MPI library; else mpiexec."""
+    if env.get("MPICOLL_MPIEXEC") or not srun.in_allocation(env):
+        return "mpiexec"
+    library = mpiexec.mpi_library()
+    try:
+        srun.choose_plugin(library, env)
+    except MpiNotFoundError as reason:
+        warn_once(f"mpicoll: using mpiexec instead of srun: {reason}.")
+        return "mpiexec"
+    return "srun"
 
 
 def plan_job(
     python_args: Sequence[str],
     ranks: int,
     *,
-    mpiexec_args: Sequence[str] = (),
+    launcher: str = "auto",
+    launcher_args: Sequence[str] = (),
+    env: Mapping[str, str] | None = None,
     resilient: bool = False,
 ) -> Plan:
-    env = {name: value for name, value in os.environ.items() if name != keeper.FOLDER_VARIABLE}
+    """Plan to run this Python with `python_args` on `ranks` ranks, starting from `env`.
+
+    The plan's command can be started by any means, but a resilient one only by `run_job`.
+    Raises MpiNotFoundError when there is no MPI library or no launcher for it.
+    """
+    if ranks < 1:
+        raise ValueError(f"the number of ranks must be at least 1, got {ranks}")
+    env = dict(os.environ if env is None else env)
+    for name in (keeper.FOLDER_VARIABLE, keeper.LIFELINE_VARIABLE):
+        env.pop(name, None)  # of a job around this one
+    if settings.checked_choice(launcher, "launcher", LAUNCHERS) == "auto":
+        launcher = choose_launcher(env)
+
     folder, wrapper = None, []
     if resilient:
-        parent = (
-            Path.cwd() if mpiexec.may_use_other_hosts(mpiexec_args, env) else tempfile.gettempdir()
-        )
+        on_this_host = launcher != "srun" and not mpiexec.may_use_other_hosts(launcher_args, env)
+        parent = tempfile.gettempdir() if on_this_host else Path.cwd()
         folder = Path(parent, f".mpicoll-{os.urandom(6).hex()}")
         wrapper = supervisor.keeper_command(folder, ranks)
         env = _RESILIENCE_SETTINGS | env | {"UCX_TLS": _without_single_copy(env.get("UCX_TLS", ""))}
-    command = mpiexec.launch_command(
-        python_args, ranks, launcher_args=mpiexec_args, env=env, wrapper=wrapper
-    )
-    return Plan(command, ranks, folder)
+    build = srun.launch_command if launcher == "srun" else mpiexec.launch_command
+    command = build(python_args, ranks, launcher_args=launcher_args, env=env, wrapper=wrapper)
+    return Plan(command, ranks, launcher, folder)
 
 
 def run_job(plan: Plan) -> int:
@@ -77,7 +108,7 @@ def run_job(plan: Plan) -> int:
             env=plan.command.env,
             preexec_fn=keeper.signal_at_parents_death(signal.SIGTERM),
         )
-        with _forward_signals(launcher) as received:
+        with _forward_signals(launcher, plan) as received:
             status = (
                 supervisor.supervise(launcher, folder, plan.ranks) if folder else launcher.wait()
             )
@@ -88,7 +119,7 @@ def run_job(plan: Plan) -> int:
 
 
 @contextlib.contextmanager
-def _forward_signals(launcher: subprocess.Popen[bytes]) -> Iterator[list[int]]:
+def _forward_signals(launcher: subprocess.Popen[bytes], plan: Plan) -> Iterator[list[int]]:
     """Pass signals on to the launcher, and yield the growing list of those received."""
     received: list[int] = []
 
@@ -98,9 +129,11 @@ def _forward_signals(launcher: subprocess.Popen[bytes]) -> Iterator[list[int]]:
         if number == signal.SIGINT and _in_terminal_foreground():
             return
         # Launchers end their ranks in good order on SIGTERM, but just die of these two.
-        launcher.send_signal(
-            signal.SIGTERM if number in (signal.SIGHUP, signal.SIGQUIT) else number
-        )
+        if number in (signal.SIGHUP, signal.SIGQUIT):
+            number = signal.SIGTERM
+        is_for_srun = number == signal.SIGTERM and plan.launcher == "srun"
+        if not (is_for_srun and srun.terminate_ranks(plan.command.env)):
+            launcher.send_signal(number)
 
     with contextlib.ExitStack() as restore:
         if threading.current_thread() is threading.main_thread():

@@ -25,6 +25,7 @@ from pathlib import Path
 FOLDER_VARIABLE = "MPICOLL_STATUS_FOLDER"
 LIFELINE_VARIABLE = "MPICOLL_KEEPER_PIPE"
 STARTING, STARTED, STOPPED, ENDED, LOST = "starting", "started", "stopped", "ended", "lost"
+TERMINATED = "terminated"  # It died of the launcher's signal to end the whole job.
 
 ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 FORWARDED_SIGNALS = (*ENDING_SIGNALS, signal.SIGUSR1, signal.SIGUSR2)
@@ -96,8 +97,8 @@ class _Keeper:
             program, env=os.environ | settings, close_fds=False, preexec_fn=set_up
         )
 
-    def keep(self, poll_seconds: float) -> int:
-        """Stay until the job is over, and return the exit status for the launcher."""
+    def keep(self, poll_seconds: float) -> None:
+        """Stay until the job is over."""
         is_told_to_end = False
         while not _is_gone(self._folder):
             if not self._segments:
@@ -108,11 +109,9 @@ class _Keeper:
             elif (status := self._collect()) is not None:
                 self._read_segments()
                 if is_told_to_end and status != 0:
-                    # No loss, but the end of the job: the launcher takes the other ranks down.
-                    return shell_status(status)
+                    report(self._folder, TERMINATED, self._rank)
+                    status = shell_status(status)
                 report(self._folder, ENDED, self._rank, status)
-        _sign_off_for_rank()
-        return 0
 
     def clean_up(self) -> None:
         if self._status is None:
@@ -123,10 +122,11 @@ class _Keeper:
                 os.unlink(path)
 
     def _pass_on(self, received: signal.struct_siginfo) -> bool:
-        """See that the rank gets a signal once. True if it means that the job is to end."""
-        # A launcher signals our process group, so the rank has it already.
+        """See that the rank gets a signal. True if it means that the job is to end."""
         is_from_launcher = received.si_pid == os.getppid()
-        if self._status is None and not is_from_launcher:
+        # mpiexec signals our whole process group. With cgroups, Slurm may signal only its task.
+        is_slurm_task = os.environ.get("SLURM_TASK_PID") == str(os.getpid())
+        if self._status is None and (is_slurm_task or not is_from_launcher):
             os.kill(self._child.pid, received.si_signo)
         return is_from_launcher and received.si_signo in ENDING_SIGNALS
 
@@ -171,9 +171,11 @@ def main(folder: str, poll_seconds: str, *program: str) -> int | str:
         )
     keeper = _Keeper(folder, list(program))
     try:
-        return keeper.keep(float(poll_seconds))
+        keeper.keep(float(poll_seconds))
     finally:
         keeper.clean_up()
+    _sign_off_for_rank()
+    return 0
 
 
 if __name__ == "__main__":

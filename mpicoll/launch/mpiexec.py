@@ -61,6 +61,7 @@ class MpiLibrary(NamedTuple):
     vendor: str
     version: str
     path: str | None
+    has_pmix: bool = False  # It is linked with the PMIx library.
 
     def __str__(self) -> str:
         return f"{self.vendor} {self.version}"
@@ -154,7 +155,7 @@ def launch_command(
     on_this_host = not may_use_other_hosts(launcher_args, environment)
 
     options: list[str] = []
-    defaults: dict[str, str] = {}
+    defaults = library_settings(library)
     if on_this_host and ranks > usable_cores():
         defaults |= core_sharing_settings(library.vendor)
     if library.vendor == OPEN_MPI:
@@ -171,13 +172,24 @@ def launch_command(
         if on_this_host:
             options += ["-host", "localhost"]
             defaults["I_MPI_FABRICS"] = "shm"
-        # The wheel's network drivers are in a folder where neither it nor mpi4py looks.
-        if library.path and any((drivers := Path(library.path).parent / "libfabric").glob("*.so")):
-            defaults["FI_PROVIDER_PATH"] = str(drivers)
 
-    program = _hide_from_launcher([*wrapper, sys.executable, *python_args])
+    program = hide_from_launcher([*wrapper, sys.executable, *python_args])
     argv = [str(mpiexec), *launcher_args, *options, "-n", str(ranks), *program]
     return LaunchCommand(argv, defaults | environment)
+
+
+def library_settings(library: MpiLibrary) -> dict[str, str]:
+    """Variables that the library needs under any launcher."""
+    if library.vendor == INTEL_MPI and library.path:
+        # The wheel's network drivers are in a folder where neither it nor mpi4py looks.
+        drivers = Path(library.path).parent / "libfabric"
+        if any(drivers.glob("*.so")):
+            return {"FI_PROVIDER_PATH": str(drivers)}
+    return {}
+
+
+def launcher_belongs(launcher: Path, library: MpiLibrary) -> bool:
+    return _can_launch(library, *_identify_launcher(launcher))
 
 
 def usable_cores() -> int:
@@ -215,7 +227,7 @@ def may_use_other_hosts(launcher_args: Sequence[str], env: Mapping[str, str]) ->
     return bool(options & _HOST_OPTIONS) or any(name in env for name in _HOST_VARIABLES)
 
 
-def _hide_from_launcher(program: list[str]) -> list[str]:
+def hide_from_launcher(program: list[str]) -> list[str]:
     # Launchers read some words even after the program's name: ":" starts another program, and
     # Open MPI takes --mca and its relatives as its own. Inside one shell word they are safe.
     if any(re.fullmatch(r":|--?\w*mca|", arg) for arg in program):
@@ -295,7 +307,10 @@ def _inspect_library() -> MpiLibrary:
     banner = MPI.Get_library_version()
     vendors = (vendor for mark, vendor in _VENDOR_BY_BANNER.items() if mark in banner)
     vendor = next(vendors, MPI.get_vendor()[0])
-    return MpiLibrary(vendor, _first_version(banner), _file_defining("PMPI_Init", MPI.__file__))
+    path = _file_defining("PMPI_Init", MPI.__file__)
+    # Not PMIx_Init: MPICH has one of its own, which talks only to Hydra.
+    has_pmix = _file_defining("PMIx_server_init", MPI.__file__) is not None
+    return MpiLibrary(vendor, _first_version(banner), path, has_pmix)
 
 
 class _DlInfo(ctypes.Structure):

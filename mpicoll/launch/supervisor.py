@@ -72,6 +72,8 @@ class _Job:
             _say(f"ending the job, because its status folder {self._folder} was removed")
             return 1
         lost = events[keeper.LOST]
+        if events[keeper.TERMINATED] & set(self._statuses) - lost:
+            return job_status(self._statuses, lost)
         awaited = self._everyone - lost - set(self._statuses)
         if not awaited:
             if lingering := lost - set(self._statuses):
@@ -102,7 +104,7 @@ class _Job:
             event, *numbers = name.split(".")
             if event == keeper.ENDED:
                 self._note_end(*map(int, numbers))
-            elif event in (keeper.STARTING, keeper.STARTED, keeper.STOPPED, keeper.LOST):
+            elif event:  # Not a file that NFS has hidden.
                 events[event].add(int(numbers[0]))
         return events
 
