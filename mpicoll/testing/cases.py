@@ -181,6 +181,8 @@ EXPECTATIONS: dict[str, Callable[[Case, int, int], Expectation]] = {
     "allgatherv": _gatherv,
     "scatterv": _scatterv,
     "alltoallv": _alltoallv,
+    "allreduce_many": _allreduce_many,
+    "broadcast_many": _broadcast_many,
     "send": _around_a_ring,
     "recv": _around_a_ring,
     "sendrecv": _around_a_ring,

@@ -28,6 +28,7 @@ _MOST_ELEMENTS = 1 << 20  # of all ranks' pieces together, by default
 _MOST_ROOTS = 8
 _GRACE_SECONDS = 2.0
 _MOST_SHOWN = 5
+_BAD_OPTIONS = (ValueError, TypeError, ImportError)
 
 # A rank that only saw another's failure is the last to be blamed.
 _RAISED, _WRONG, _BYSTANDER = range(3)
@@ -111,8 +112,15 @@ def _referee_for(group: Group, timeout: float | None) -> Iterator[Group | None]:
         return
     # Longer than the group's, since it waits for ranks that wait for that to pass.
     patience = timeout and 2 * timeout + 5 * _GRACE_SECONDS
-    with from_mpi(comm, transport="mpi", timeout=patience, device=None) as referee:
+    referee = from_mpi(comm, transport="mpi", timeout=patience)
+    try:
         yield referee
+    except BaseException as error:
+        if not isinstance(error, _BAD_OPTIONS):  # which all ranks raise together
+            referee.abort()
+        raise
+    finally:
+        referee.close()
 
 
 def _agreed_plan(referee: Group | None, group: Group, *options: Any) -> tuple[list[str], Trials]:
@@ -124,7 +132,7 @@ def _agreed_plan(referee: Group | None, group: Group, *options: Any) -> tuple[li
     try:
         names, trials = _plan(group, has_bfloat16, *options)
         summary = repr((trials.memory.kind, names, trials.dtypes, trials.sizes, trials.roots))
-    except (ValueError, TypeError, ImportError) as error:
+    except _BAD_OPTIONS as error:
         fault = error
     mine = (fault and quote(fault), summary)
     plans = [mine] if referee is None else referee.allgather_object(mine)

@@ -51,6 +51,21 @@ def _finish(work: Any) -> Any:
     return result
 
 
+def _call(group: Group, operation: str, *arguments: Any, **options: Any) -> Any:
+    result = getattr(group, operation)(*arguments, **options)
+    return result if operation in WITH_TWINS else _finish(result)
+
+
+def _with_dicts(call: Callable[..., Any], x: list[Any], out: Any, **options: Any) -> Any:
+    """Makes a fused call on dicts, as if it had been made on these lists."""
+    keyed_x = {f"entry {index}": array for index, array in enumerate(x)}
+    keyed_out = keyed_x if out is x else out and dict(zip(keyed_x, out, strict=True))
+    result = call(keyed_x, out=keyed_out, **options)
+    if not isinstance(result, dict) or list(result) != list(keyed_x):
+        raise Wrong(f"got {result!r:.200} as the result, not a dict with the keys that it passed")
+    return out if result is keyed_out else list(result.values())
+
+
 class _Arguments:
     """The input and `out` of one call, in the kind of array that is being checked."""
 
@@ -147,8 +162,9 @@ class Trials:
                 options.update(src=ANY_SOURCE, return_source=True)
             result = self._send_and_receive(operation, arguments, **options)
         else:
-            result = getattr(group, operation)(arguments.x, **options)
-            result = result if operation == name else _finish(result)
+            call = partial(_call, group, operation)
+            is_keyed = name.endswith("_many") and case.number % 2
+            result = (partial(_with_dicts, call) if is_keyed else call)(arguments.x, **options)
         values = arguments.judge(result)
         if name.startswith("allreduce"):
             return blake2b(b"".join(array.tobytes() for array in values), digest_size=8).digest()
@@ -203,8 +219,7 @@ class Trials:
         group = self.group
 
         def meet() -> None:
-            result = getattr(group, operation)()
-            _expect("the result", result if operation == "barrier" else _finish(result), None)
+            _expect("the result", _call(group, operation), None)
 
         if group.rank != late:
             meet()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from threading import Lock
+from threading import Lock, get_ident
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
@@ -40,6 +40,7 @@ class _Desk:
     def __init__(self, group: str) -> None:
         self.lock = Lock()
         self.cause: Cause | None = None
+        self.requested: Cause | None = None
         self.ended: str | None = None
         self.pending: list[Operation] = []
         self._group = group
@@ -56,6 +57,8 @@ class _Desk:
         self.advance()
 
     def advance(self) -> bool:
+        if self.requested is not None:
+            self.give_up(self.requested)
         with self.lock:
             ended = [operation for operation in self.pending.copy() if self._poll(operation)]
             now = monotonic()
@@ -199,8 +202,10 @@ class Dummy(Group):
         return self._desk.cause
 
     def _break(self, cause: Cause) -> None:
-        self._desk.give_up(cause)
-        progress.run_callbacks()
+        if get_ident() in progress.waiting_threads:  # a signal handler, which cannot take the lock
+            self._desk.requested = cause
+        else:
+            progress.inside(self._desk, self._desk.give_up, cause)
 
     def close(self) -> None:
         desk = self._desk

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from threading import RLock
 from time import monotonic
 from typing import Any
 
 from mpicoll.call import POINT_TO_POINT, Call, Kind
+from mpicoll.cause import Cause
 from mpicoll.errors import GroupClosedError, shorten
 from mpicoll.group import Group
 from mpicoll.progress import refuse_reentry, waiting_threads
+from mpicoll.recipe import Recipe
 from mpicoll.work import RelayedWork, Work
 from mpicoll.wrappers.base import Wrapper, checked_group, make_from_each
 
@@ -102,21 +105,31 @@ class RoundRobin(Wrapper):
             raise
 
     def _run(self, call: Call) -> Any:
-        if call.kind is Kind.CONNECT:
-            for child in self._children:
-                self._run_on(child, call, self._turn)
-            return None
-        is_collective = call.kind not in POINT_TO_POINT
-        if is_collective and self._pending:
+        if call.kind is not Kind.CONNECT and self._pending:
             return self._submit(call).wait()
-        refuse_reentry()
-        turn = self._turn
-        self._turn = (turn + is_collective) % self._count
-        return self._run_on(self._children[turn if is_collective else 0], call, turn)
+        with self._turn_for(call.kind) as children:
+            result = children[0]._run(call)
+            for child in children[1:] if call.kind is Kind.CONNECT else ():
+                child._run(call)
+            return result
 
-    def _run_on(self, child: Group, call: Call, turn: int) -> Any:
+    def _derive(self, recipe: Recipe) -> Group | None:
+        with self._turn_for(recipe.kind) as children:
+            derived = make_from_each(children, lambda child: child._derive(recipe))
+        by_parent = dict(zip(children, derived, strict=False))
+        return RoundRobin(by_parent[child] for child in self._children) if derived else None
+
+    @contextmanager
+    def _turn_for(self, kind: Kind) -> Iterator[Sequence[Group]]:
+        """All children, from the one whose turn it is: there a rank in another call shows."""
+        refuse_reentry()
+        turn = start = self._turn
+        if kind in POINT_TO_POINT:
+            start = 0
+        else:
+            self._turn = (turn + 1) % self._count
         try:
-            return child._run(call)
+            yield self._children[start:] + self._children[:start]
         except BaseException as error:
             self._after_failure(turn, error)
             raise
@@ -156,6 +169,8 @@ class RoundRobin(Wrapper):
 
     def _shrink(self) -> Group:
         """A rank may be lost between one child's shrink and the next."""
+        # All at once, since a peer may be waiting in any of them.
+        self._break(self._cause() or Cause.fault_of(self.rank, "called shrink"))
         shrunk = make_from_each(self._children, lambda child: child._shrink())
         while len({child.world_ranks for child in shrunk}) > 1:
             stale = shrunk
