@@ -1,0 +1,144 @@
+"""Plans for the reductions, with the meaning that torch gives each ReduceOp."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+
+import torch
+from torch import Tensor
+from torch.distributed import ReduceOp
+
+from mpicoll.torch.plan import (
+    CARRIERS,
+    Plan,
+    only,
+    source,
+    stacked_sources,
+    target,
+)
+
+_OPS = {
+    ReduceOp.SUM: "sum",
+    ReduceOp.AVG: "mean",
+    ReduceOp.PRODUCT: "prod",
+    ReduceOp.MIN: "min",
+    ReduceOp.MAX: "max",
+    ReduceOp.BAND: "and",
+    ReduceOp.BOR: "or",
+    ReduceOp.BXOR: "xor",
+    ReduceOp.PREMUL_SUM: "sum",
+}
+
+
+def _reduction(
+    plan: Plan,
+    op: ReduceOp,
+    size: int,
+    dtype: torch.dtype,
+    inputs: list[Tensor],
+    results: Sequence[Tensor],
+) -> tuple[str, list[Tensor]]:
+    """The Group's op, and the inputs to give it."""
+    kind = op.op
+    if kind not in _OPS:
+        raise ValueError(f"op must be one of {', '.join(known.name for known in _OPS)}")
+    name = _OPS[kind]
+    if dtype in CARRIERS:
+        raise TypeError(f"tensors of {dtype} cannot be reduced. Cast them to a wider dtype")
+    if dtype.is_complex and name not in ("sum", "mean"):
+        raise ValueError(f"ReduceOp.{kind.name} does not apply to complex tensors. Use SUM or AVG")
+    if dtype.is_floating_point or dtype.is_complex:
+        if kind == ReduceOp.PREMUL_SUM:
+            factor = op.factor
+            scale = factor.detach().reshape(()) if isinstance(factor, Tensor) else factor
+            inputs = [tensor.detach() * scale for tensor in inputs]
+    elif kind == ReduceOp.PREMUL_SUM or (name == "mean" and dtype in (torch.bool, torch.uint64)):
+        raise TypeError(f"ReduceOp.{kind.name} does not apply to {dtype}. Cast to a float first")
+    elif name == "sum" and dtype == torch.bool:
+        name = "or"
+    elif name == "mean":
+        name = "sum"
+        plan.notes += ("ReduceOp.AVG",)
+        plan.then(lambda _: [_divide(result, size) for result in results])
+    return name, inputs
+
+
+def _divide(total: Tensor, size: int) -> Tensor:
+    """Rounds toward zero, as NCCL does. The group's size need not fit the tensor's dtype."""
+    return total.copy_(total.long().div(size, rounding_mode="trunc"))
+
+
+def allreduce(plan: Plan, tensors: list[Tensor], op: ReduceOp, size: int) -> None:
+    tensor = only(tensors)
+    name, (x,) = _reduction(plan, op, size, tensor.dtype, tensors, tensors)
+    plan.set(x, op=name, out=tensor)
+
+
+def allreduce_coalesced(plan: Plan, tensors: list[Tensor], op: ReduceOp, size: int) -> None:
+    if len({tensor.dtype for tensor in tensors}) != 1:
+        raise ValueError("expected at least one tensor, and all of one dtype")
+    name, inputs = _reduction(plan, op, size, tensors[0].dtype, tensors, tensors)
+    plan.set(inputs, op=name, out=tensors)
+
+
+def allreduce_sparse(plan: Plan, tensor: Tensor, op: ReduceOp) -> None:
+    """Gathers every rank's entries, each as the bytes of its indices and then of its values."""
+    if op.op != ReduceOp.SUM:
+        raise ValueError(f"sparse tensors take only ReduceOp.SUM; got {op.op.name}")
+    own = tensor.detach().coalesce()
+    dimensions, value_shape = own.sparse_dim(), own.values().shape[1:]
+    plan.notes += (f"sparse {own.dtype} {tuple(own.shape)}, {dimensions} sparse dimensions",)
+    widths = [dimensions * torch.int64.itemsize, prod(value_shape) * own.dtype.itemsize]
+    parts = zip((own.indices().T, own.values()), widths, strict=True)
+    count = len(own.values())
+    plan.set(torch.cat([_as(p, torch.uint8).view(count, width) for p, width in parts], dim=1))
+
+    def add_up(entries: Tensor) -> None:
+        indices, values = entries.split(widths, dim=1)
+        total = torch.sparse_coo_tensor(
+            _as(indices, torch.int64).view(len(entries), dimensions).T,
+            _as(values, own.dtype).view(len(entries), *value_shape),
+            own.shape,
+            check_invariants=False,
+        )
+        tensor.copy_(total.coalesce())
+
+    plan.then(add_up)
+
+
+def _as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """A flat copy of the same bytes."""
+    flat = tensor.new_empty(tensor.numel())
+    flat.view(tensor.shape).copy_(tensor)
+    return flat.view(dtype)
+
+
+def reduce(
+    plan: Plan, tensors: list[Tensor], op: ReduceOp, root: int, rank: int, size: int
+) -> None:
+    tensor = only(tensors)
+    name, (x,) = _reduction(plan, op, size, tensor.dtype, tensors, tensors if rank == root else ())
+    plan.set(x, op=name, root=root, out=tensor)
+
+
+def reduce_piece(
+    plan: Plan, outputs: list[Tensor], piece: Tensor, op: ReduceOp, root: int, rank: int, size: int
+) -> None:
+    """One rank's share of an uneven reduce_scatter."""
+    out = target(plan, only(outputs), piece.shape) if rank == root else None
+    name, (x,) = _reduction(plan, op, size, piece.dtype, [piece], outputs if rank == root else ())
+    plan.set(x, op=name, root=root, out=out)
+
+
+def reduce_scatter(
+    plan: Plan, outputs: list[Tensor], inputs: list[list[Tensor]], op: ReduceOp, size: int
+) -> None:
+    out = only(outputs)
+    name, pieces = _reduction(plan, op, size, out.dtype, only(inputs), outputs)
+    plan.set(stacked_sources(pieces, out, size), op=name, out=out)
+
+
+def reduce_scatter_single(plan: Plan, out: Tensor, x: Tensor, op: ReduceOp, size: int) -> None:
+    name, (x,) = _reduction(plan, op, size, x.dtype, [x], [out])
+    plan.set(source(x, (size, *out.shape)), op=name, out=out)

@@ -1,0 +1,230 @@
+"""Work and futures, and how mpicoll's errors reach a user of torch.distributed."""
+
+import gc
+import threading
+import time
+import weakref
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from faults import raises
+from torch.distributed import ReduceOp
+from torch_cases import HAS_CUDA, LAST, RANK, SIZE, needs_peers
+
+import mpicoll
+import mpicoll.torch
+from mpicoll import CollectiveTimeout, MismatchError, PeerError
+
+
+def collect_until(condition):
+    """The thread that ended some work may hold on to it for a moment."""
+    deadline = time.monotonic() + 60
+    while not condition() and time.monotonic() < deadline:
+        gc.collect()
+
+
+@needs_peers
+def test_async_calls_wait_for_no_peer(device):
+    x, world = torch.ones(3, device=device), mpicoll.init()
+    dist.all_reduce(x.clone())  # the first call on a GPU may block, to connect
+    if RANK:
+        world.barrier()
+    works = [dist.all_reduce(x, async_op=True), dist.barrier(async_op=True)]
+    future = works[0].get_future()
+    if RANK == 0:
+        assert not future.done() and not any(work.is_completed() for work in works)
+        with pytest.raises(RuntimeError, match="still pending") as caught:
+            works[0].wait(timedelta(milliseconds=1))
+        assert isinstance(caught.value, TimeoutError)
+        world.barrier()
+    assert all(work.wait(timedelta(minutes=2)) for work in works)
+    assert all(work.is_completed() and work.is_success() for work in works)
+    assert future.wait()[0].data_ptr() == works[0].result()[0].data_ptr() == x.data_ptr()
+    assert x.tolist() == [SIZE] * 3
+
+
+def test_a_future_completes_while_nobody_waits_and_its_callback_may_communicate(device):
+    def again(future):
+        return dist.all_reduce(future.value()[0], async_op=True).get_future().wait()[0] + 1
+
+    first = dist.all_reduce(torch.ones(2, device=device), async_op=True).get_future()
+    ended, chained = threading.Event(), first.then(again)
+    chained.add_done_callback(lambda _: ended.set())
+    assert ended.wait(120)
+    assert chained.wait().tolist() == [SIZE * SIZE + 1] * 2
+
+
+def test_finished_work_lets_go_of_its_tensors(device):
+    x = torch.ones(2, dtype=torch.int64, device=device)
+    dist.all_reduce(x, ReduceOp.AVG, async_op=True).get_future().wait()
+    reference = weakref.ref(x)
+    del x
+    collect_until(lambda: reference() is None)
+    assert reference() is None
+
+
+def test_the_process_groups_own_methods_take_torchs_short_forms(device):
+    group, x = dist.group.WORLD, torch.tensor([RANK + 1.0], device=device)
+    group.broadcast(x, LAST).wait()
+    group.allreduce([x]).wait()
+    group.allreduce(x, ReduceOp.MAX).wait()
+    group.barrier().wait()
+    assert x.item() == SIZE * SIZE
+
+
+@needs_peers
+@pytest.mark.parametrize(
+    ("usual", "odd", "phrase"),
+    [
+        ((3, torch.float32, ReduceOp.SUM), (4, torch.float32, ReduceOp.SUM), "shape"),
+        ((3, torch.float32, ReduceOp.SUM), (3, torch.int32, ReduceOp.SUM), "dtype"),
+        ((3, torch.float32, ReduceOp.SUM), (3, torch.float32, ReduceOp.MAX), "op"),
+        ((3, torch.int32, ReduceOp.SUM), (3, torch.int32, ReduceOp.AVG), "ReduceOp.AVG"),
+    ],
+)
+def test_a_mismatch_names_the_rank_and_writes_nothing(usual, odd, phrase, device):
+    length, dtype, op = odd if RANK == LAST else usual
+    x = torch.full((length,), 7, dtype=dtype, device=device)
+    with raises(MismatchError, phrase, f"rank {LAST}", ranks=[LAST]):
+        dist.all_reduce(x, op)
+    work = dist.all_reduce(x, op, async_op=True)
+    with raises(RuntimeError, "MismatchError", phrase, f"rank {LAST}"):
+        work.get_future().wait()
+    with raises(MismatchError, phrase, ranks=[LAST]):
+        work.wait()
+    assert not work.is_success() and isinstance(work.exception(), MismatchError)
+    assert x.tolist() == [7] * length
+
+
+@needs_peers
+def test_a_failure_that_nobody_waits_for_is_logged(gloo, caplog):
+    dist.all_gather(pieces(RANK + 1), zeros(RANK + 1), async_op=True)
+    dist.barrier()
+    collect_until(lambda: "nobody waited" in caplog.text)
+    assert "ranks differ in shape" in caplog.text
+
+
+def zeros(*shape, dtype=torch.float32):
+    return torch.zeros(shape, dtype=dtype)
+
+
+def pieces(length):
+    return [zeros(length) for _ in range(SIZE)]
+
+
+# The operation, and its arguments on a rank that is right (0) or wrong (1).
+BAD_ARGUMENTS = {
+    "must have 2 elements": (dist.scatter, lambda bad: (zeros(2), pieces(2 + bad) * bad or None)),
+    "each output must have": (dist.all_gather, lambda bad: (pieces(2 + bad), zeros(2))),
+    "the output must have": (dist.all_gather_single, lambda bad: (zeros(SIZE + bad), zeros(1))),
+    "the input must have": (dist.reduce_scatter_single, lambda bad: (zeros(1), zeros(SIZE + bad))),
+    "one for each rank": (dist.reduce_scatter, lambda bad: (zeros(1), pieces(1)[bad:])),
+    "do not divide": (dist.all_to_all_single, lambda bad: (zeros(SIZE), zeros(SIZE + bad))),
+    "input_split_sizes": (
+        dist.all_to_all_single,
+        lambda bad: (zeros(SIZE), zeros(SIZE), [1] * SIZE, [1 + bad] * SIZE),
+    ),
+    "out[0] must have": (dist.all_to_all, lambda bad: (pieces(1 + bad), pieces(1))),
+    "must be of": (
+        dist.all_gather_coalesced,
+        lambda bad: (
+            [[zeros(1, dtype=torch.int32 if bad else torch.float32)] for _ in range(SIZE)],
+            [zeros(1)],
+        ),
+    ),
+    "root": (dist.broadcast, lambda bad: (zeros(1), SIZE * bad)),
+    "Use SUM or AVG": (
+        dist.reduce,
+        lambda bad: (zeros(1, dtype=torch.complex64), 0, ReduceOp.MAX if bad else ReduceOp.SUM),
+    ),
+    "Cast to a float": (
+        dist.all_reduce,
+        lambda bad: (zeros(1, dtype=torch.bool), ReduceOp.AVG if bad else ReduceOp.SUM),
+    ),
+    "cannot be reduced": (
+        dist.all_reduce,
+        lambda bad: (zeros(1, dtype=torch.float8_e5m2 if bad else torch.uint8),),
+    ),
+    "only ReduceOp.SUM": (
+        dist.all_reduce,
+        lambda bad: (zeros(1).to_sparse(), ReduceOp.MAX if bad else ReduceOp.SUM),
+    ),
+}
+
+
+@needs_peers
+@pytest.mark.parametrize("phrase", BAD_ARGUMENTS)
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_bad_argument_strands_no_peer(phrase, gloo):
+    function, arguments = BAD_ARGUMENTS[phrase]
+    with raises(PeerError, phrase, ranks=[0]) if RANK else raises((ValueError, TypeError), phrase):
+        function(*arguments(int(RANK == 0)))
+    work = function(*arguments(int(RANK == 0)), async_op=True)
+    error = PeerError if RANK else (ValueError, TypeError)
+    with raises(error if isinstance(work, dist.Work) else RuntimeError, phrase):  # or a future
+        work.wait()
+    dist.barrier()
+
+
+@needs_peers
+def test_coalesced_calls_of_different_lengths_do_not_pair_up(gloo):
+    with raises(MismatchError, "tensor 1 of 3", ranks=[LAST]), dist._coalescing_manager():
+        for _ in range(3 if RANK == LAST else 2):
+            dist.all_gather_single(zeros(SIZE), zeros(1))
+
+
+@needs_peers
+def test_a_label_exposes_a_skipped_step(device):
+    group = mpicoll.torch.group_of()
+    group.label = "step 2" if RANK == LAST else "step 1"
+    with raises(MismatchError, "step 2", ranks=[LAST]):
+        dist.all_reduce(torch.ones(1, device=device))
+    group.label = ""
+
+
+@needs_peers
+def test_a_message_of_another_shape_is_refused(device):
+    if RANK == LAST:
+        dist.send(torch.ones(3, device=device), 0)
+    elif RANK == 0:
+        with raises(MismatchError, "(3,)", ranks=[LAST]):
+            dist.recv(torch.ones(4, device=device))
+    with raises(ValueError, "32767"):
+        dist.isend(torch.ones(1, device=device), (RANK + 1) % SIZE, tag=1 << 20).wait()
+
+
+@needs_peers
+@pytest.mark.parametrize("where", ["new_group", "barrier"])
+def test_a_late_rank_is_named_at_the_deadline(where, gloo):
+    short = {where: {"timeout": timedelta(seconds=0.2)}}
+    group = dist.new_group([0, LAST], **short.get("new_group", {}))
+    if RANK == 0:
+        with raises(CollectiveTimeout, ranks=[1]):
+            dist.barrier(group, **short.get("barrier", {}))
+    dist.barrier()
+    dist.destroy_process_group(group)
+
+
+@pytest.mark.skipif(not HAS_CUDA, reason="needs a GPU and CuPy")
+@pytest.mark.parametrize("manner", ["wait", "future", "then"])
+@pytest.mark.parametrize(("dtype", "op"), [(torch.float32, "SUM"), (torch.int32, "AVG")])
+def test_cuda_work_follows_the_stream_that_issued_it_and_precedes_the_one_that_waits(
+    manner, dtype, op, gloo
+):
+    torch.cuda.set_device(mpicoll.init().device)
+    mpicoll.torch.group_of().connect()
+    producer, consumer = torch.cuda.Stream(), torch.cuda.Stream()
+    with torch.cuda.stream(producer):
+        x = torch.zeros(1 << 20, dtype=dtype, device="cuda")
+        torch.cuda._sleep(200_000_000)  # so that a call which did not wait would read zeros
+        x.fill_(3)
+        work = dist.all_reduce(x, getattr(ReduceOp, op), async_op=True)
+    with torch.cuda.stream(consumer):
+        if manner == "then":
+            seen = work.get_future().then(lambda future: future.value()[0].clone()).wait()
+        else:
+            (work.get_future() if manner == "future" else work).wait()
+            seen = x.clone()
+        assert seen.unique().tolist() == [3 * SIZE if op == "SUM" else 3]

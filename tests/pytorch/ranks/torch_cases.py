@@ -1,0 +1,27 @@
+"""What the tests of the torch.distributed backend share."""
+
+import importlib.util
+
+import pytest
+import torch
+
+import mpicoll
+
+RANK, SIZE = mpicoll.init().rank, mpicoll.init().size
+LAST = SIZE - 1
+HAS_CUDA = torch.cuda.is_available() and importlib.util.find_spec("cupy") is not None
+
+needs_peers = pytest.mark.skipif(SIZE == 1, reason="needs several ranks")
+
+
+def values(shape, dtype=torch.float32, *, rank=RANK, salt=0):
+    """They differ by rank and index, and are small enough to add and multiply exactly."""
+    generator = torch.Generator().manual_seed(1000 * salt + rank)
+    real, imaginary = torch.randint(-3, 4, (2, *shape), generator=generator)
+    if dtype == torch.bool:
+        return real > 0
+    return (real + 1j * imaginary if dtype.is_complex else real).to(dtype).clone()
+
+
+def assert_same(ours, expected, **tolerances):
+    torch.testing.assert_close(ours, expected, check_device=False, **tolerances)
