@@ -103,7 +103,7 @@ static bool bind_torch(void)
 static bool is_tensor(PyObject *object)
 {
     const char *name = Py_TYPE(object)->tp_name;
-    if (!torch.is_bound && !((!strcmp(name, "Tensor") || !strcmp(name, "Parameter")) && bind_torch()))
+    if (!torch.is_bound && ((strcmp(name, "Tensor") && strcmp(name, "Parameter")) || !bind_torch()))
         return false;
     PyObject *type = (PyObject *)Py_TYPE(object);
     return type == torch.tensor || type == torch.parameter;

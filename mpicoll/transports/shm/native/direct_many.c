@@ -24,7 +24,8 @@ static bool load(Channel *self, const struct fused *call, Py_ssize_t number, PyO
         row = row_at(call->table, PyTuple_GET_ITEM(*indices, 0));
     } else if (number > 0) {
         Py_ssize_t bytes = copy_rows(call->table, *indices, call->bucket, sends ? PACK : COUNT);
-        whole = (struct row){PyArray_BYTES(call->bucket), PyArray_BYTES(call->bucket), (size_t)bytes};
+        whole.source = whole.target = PyArray_BYTES(call->bucket);
+        whole.bytes = (size_t)bytes;
         row = bytes < 0 ? NULL : row;
     }
     if (!row)
@@ -58,7 +59,8 @@ static Py_ssize_t run_steps(Channel *self, const struct fused *call)
             self->is_over = true;
             return number;
         }
-        if (PyTuple_GET_SIZE(indices) > 1 && copy_rows(call->table, indices, call->bucket, UNPACK) < 0)
+        if (PyTuple_GET_SIZE(indices) > 1 &&
+            copy_rows(call->table, indices, call->bucket, UNPACK) < 0)
             return -1;
     }
     return count;
