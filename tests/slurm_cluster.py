@@ -61,6 +61,8 @@ SlurmdParameters=config_overrides
 SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
 SchedulerParameters=batch_sched_delay=0,sched_interval=1,sched_min_interval=0
+PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
 MessageTimeout=30
 KillWait={kill_wait}
 ReturnToService=2
@@ -69,6 +71,9 @@ GresTypes=gpu
 NodeName=n1 NodeAddr=127.0.0.1 Port=7001 CPUs=4 Gres=gpu:{gpus}
 NodeName=n2 NodeAddr=127.0.0.1 Port=7002 CPUs=4 Gres=gpu:{gpus}
 PartitionName=tests Nodes=ALL Default=YES
+PartitionName=patient Nodes=ALL GraceTime=600
+# Its jobs preempt those of the other two.
+PartitionName=urgent Nodes=ALL PriorityTier=2
 """
 
 # Commands join the namespaces of this process, in which /proc is still the host's.
@@ -214,11 +219,11 @@ class Cluster:
         return self.submit(*options, script, timeout=timeout, env=env)
 
     def is_idle(self):
-        states = self.ask("sinfo", "--noheader", "--Node", "--format=%T")
+        states = self.ask("sinfo", "--noheader", "--partition=tests", "--Node", "--format=%T")
         return states.split() == ["idle"] * len(NODES)
 
     def cancel_all(self):
-        self.ask("scancel", "--partition=tests", "--quiet")
+        self.ask("scancel", "--user=root", "--quiet")
         self.wait_until(self.is_idle, "cancelled jobs did not end")
 
     def wait_until(self, condition, failure, *, timeout=90):
