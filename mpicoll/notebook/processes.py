@@ -21,7 +21,7 @@ from typing import IO, Any, TypeVar
 import zmq
 
 from mpicoll.errors import LaunchError
-from mpicoll.launch.mpiexec import MpiNotFoundError, launch_command
+from mpicoll.launch.mpiexec import MpiNotFoundError, launch_command, may_use_other_hosts
 from mpicoll.notebook import keeper
 from mpicoll.notebook.reports import GREETING, Place
 
@@ -29,6 +29,8 @@ T = TypeVar("T")
 
 _JOB, _CONTROLLER = "the MPI job", "the controller"
 _LOOPBACK = "127.0.0.1"
+# On one host MPI needs no TCP, but each rank would still listen on the network for it.
+_ONE_HOST = {"OMPI_MCA_btl": "^tcp", "UCX_TLS": "^tcp", "FI_TCP_IFACE": "lo"}
 _POLL_SECONDS = 0.02
 _QUOTED_LINES = 25
 # An engine counts as started at its first heartbeat, and as dead after a minute without one.
@@ -71,6 +73,8 @@ class Processes:
             f"import sys; sys.path[:] = {list(map(str, sys.path))!r}; "
             f"from mpicoll.notebook.engine import main; main({dict(options)!r})"
         )
+        if not may_use_other_hosts(launcher_args, env):
+            env = {**_ONE_HOST, **env}
         try:
             command = launch_command(
                 ["-c", program],

@@ -15,15 +15,20 @@ import mpicoll.notebook
 
 pytest_plugins = ["slurm_cluster"]
 
-# The addresses of the cluster's own listening sockets. MPI's launchers and ranks have others.
+# Where the controller and the engines listen. The launcher has a port of its own, which MPICH's
+# leaves open in the ranks. Across nodes MPI needs more, so there the ranks are left out.
 LISTENING = """
 import psutil
-def listening():
+def sockets(process):
+    return {c.laddr for c in process.net_connections() if c.status == "LISTEN"}
+def listening(with_ranks):
     found = set()
     for child in psutil.Process().children(recursive=True):
         if any(word.startswith("ipyparallel.") for word in child.cmdline()):
-            found |= {c.laddr.ip for c in child.net_connections() if c.status == "LISTEN"}
-    return found
+            found |= sockets(child)
+    for pid in cluster.run(lambda world: os.getpid()) if with_ranks else ():
+        found |= sockets(psutil.Process(pid)) - sockets(psutil.Process(pid).parent())
+    return {address.ip for address in found}
 """
 
 
@@ -35,9 +40,15 @@ def leftovers(kernel):
 @pytest.mark.parametrize("nodes", [(2,), (1, 1)], ids=["one node", "two nodes"])
 def test_busy_engines_end_with_a_killed_kernel(nodes):
     with start_kernel() as kernel:
+        with_ranks = nodes == (2,) and bool(jobs._private_network())
+        if with_ranks:  # MPI's settings as a user has them
+            kernel.run(f"for name in {list(jobs.LOOPBACK_SETTINGS)}: del os.environ[name]")
         start_cluster(kernel, nodes)
         kernel.run(LISTENING)
-        assert kernel.value("listening()") == {"127.0.0.1", *[NODE_ADDRESS] * (len(nodes) > 1)}
+        assert kernel.value(f"listening({with_ranks})") == {
+            "127.0.0.1",
+            *[NODE_ADDRESS] * (len(nodes) > 1),
+        }
         kernel.send("%px Path(f'in{world.rank}').touch(); world.mpi_comm.recv()")
         kernel.take_files("in0", "in1")
         assert len(leftovers(kernel)) > 4
