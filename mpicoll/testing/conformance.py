@@ -39,6 +39,7 @@ class _Finding(NamedTuple):
     blame: int
     trial: str
     text: str
+    may_have_broken: bool = False
 
 
 class _Account(NamedTuple):
@@ -199,9 +200,10 @@ def _try(operation: str, trials: Trials) -> _Account:
         except Wrong as wrong:
             finding = finding or _Finding(count, _WRONG, description, str(wrong))
         except Exception as error:
-            is_bystander = isinstance(error, CollectiveError) and error.ranks != (group.rank,)
-            blame = _BYSTANDER if is_bystander else _RAISED
-            stop = _Finding(count, blame, description, f"raised {quote(error)}")
+            culprits = error.ranks if isinstance(error, CollectiveError) else None
+            blame = _RAISED if culprits in (None, (group.rank,)) else _BYSTANDER
+            text = f"raised {quote(error)}"
+            stop = _Finding(count, blame, description, text, culprits is not None)
             break
     return _Account(group.rank, count, finding or stop, stop, digests)
 
@@ -243,8 +245,8 @@ def _judge(
             for (index, trial), digest in account.digests.items()
             if digest != accounts[0].digests.get((index, trial))
         ]
-    stops = {a.stop and (a.stop.number, a.stop.blame) for a in accounts}
-    is_in_step = len(stops) == 1 and all(stop is None or stop[1] == _RAISED for stop in stops)
+    stops = {a.stop and (a.stop.number, a.stop.may_have_broken) for a in accounts}
+    is_in_step = len(stops) == 1 and not any(stop and stop[1] for stop in stops)
     cases = max(account.trials for account in accounts)
     if not findings:
         return Outcome(cases), is_in_step

@@ -17,8 +17,18 @@ from mpicoll.dtypes import Spec, spec_of
 from mpicoll.errors import Refusal, in_context, name_call
 from mpicoll.gpu.buffers import DeviceBuffer
 from mpicoll.gpu.work import DeviceWork
-from mpicoll.step import Program, Step, Verdict
+from mpicoll.step import DEVICE, Program, Step, Verdict
 from mpicoll.transports.interface import Messages, Transport
+
+
+def _begin(work: DeviceWork) -> int:
+    """The call's own stream, ordered after the work on its arrays so far."""
+    handle = work.stream
+    if handle is None:
+        work.held.append(stream := work.gpu.new_stream())
+        handle = int(stream.ptr)
+    work.begin(handle)
+    return handle
 
 
 def _copy(target: Buffer, source: Buffer, work: DeviceWork | None) -> None:
@@ -27,11 +37,10 @@ def _copy(target: Buffer, source: Buffer, work: DeviceWork | None) -> None:
         target[:] = source
         return
     assert work is not None
-    stream = work.gpu.new_stream()
-    work.held.append(stream)
-    work.begin(stream.ptr)
+    stream = _begin(work)
     work.copy_bytes(address(target), address(source), len(source))
-    stream.synchronize()
+    with work.gpu.current():
+        work.gpu.runtime.streamSynchronize(stream)
 
 
 class _Copier(Transport):
@@ -66,7 +75,10 @@ class SoleAgreement(Agreement):
         if step.fault is not None:
             raise Refusal(in_context(step.fault, name_call(str(step.kind), self.group)))
         step.met = step.flags
-        copier = _Copier(step.arrays.work if step.arrays else None)
+        work = step.arrays.work if step.arrays else None
+        if work is not None and step.flags & DEVICE:
+            _begin(work)  # the fused calls pack on it
+        copier = _Copier(work)
         if step.block:
             yield from copier.move(step)
         return copier
