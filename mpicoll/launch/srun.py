@@ -81,9 +81,9 @@ def launch_command(
             defaults |= mpiexec.core_sharing_settings(library.vendor)
     if "SLURM_STEP_ID" in env:
         # We are in a step, such as `srun --pty bash`. It holds CPUs that srun would wait for, and
-        # its binding and its link to the launcher are not for the new one.
+        # its placement and its link to the launcher are not for the new one.
         defaults["SLURM_OVERLAP"] = "1"
-        of_outer_step = ("SLURM_CPU_BIND", "PMI_", "PMIX_")
+        of_outer_step = ("SLURM_CPU_BIND", "SLURM_DISTRIBUTION", "PMI_", "PMIX_")
         environment = {k: v for k, v in environment.items() if not k.startswith(of_outer_step)}
 
     program = mpiexec.hide_from_launcher([*wrapper, sys.executable, *python_args])

@@ -66,8 +66,6 @@ def test_another_mpis_launcher_is_refused_with_the_fix():
         env={"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"},
     )
     assert job.returncode != 0 and "computed alone" not in job.stdout, job
-    if "Fatal error in" in job.stderr:
-        pytest.skip("under this launcher, MPI itself ends the job in MPI_Init")
     assert "LaunchError" in job.stderr and "mpicoll run -n 2" in job.stderr, job
 
 
