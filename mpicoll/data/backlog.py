@@ -42,10 +42,10 @@ class Backlog:
         self._bytes -= len(item)
         return item
 
-    def pop_some(self) -> list[bytes]:
-        """As many as it keeps in memory."""
+    def pop_some(self, most_bytes: int = _MOST_BYTES) -> list[bytes]:
+        """At most `buffer` items, ending with the one that reaches `most_bytes`."""
         items: list[bytes] = []
-        floor = self._bytes - _MOST_BYTES
+        floor = self._bytes - most_bytes
         while self._count and len(items) < self._buffer and self._bytes > floor:
             items.append(self.popleft())
         return items

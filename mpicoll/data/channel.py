@@ -27,8 +27,9 @@ _PAGE = 4096
 
 @dataclass
 class Stream:
-    # The sender's side: the size of each unacknowledged message, and its place in the file.
-    sent: deque[tuple[int, int | None]] = field(default_factory=deque)
+    # The sender's side: each unacknowledged message's items, bytes and place in the file.
+    sent: deque[tuple[int, int, int | None]] = field(default_factory=deque)
+    sent_items: int = 0
     sent_bytes: int = 0
     # The receiver's side.
     inbox: deque[tuple[int, bool, bytearray]] = field(default_factory=deque)
@@ -36,7 +37,7 @@ class Stream:
     is_complete: bool = False  # its last message has come
 
     def has_room(self, window: int) -> bool:
-        count = len(self.sent)
+        count = self.sent_items
         return count < window and (count < 2 or self.sent_bytes < _WINDOW_BYTES)
 
 
@@ -66,7 +67,7 @@ class Channel:
         down, up = _memory_file(), _memory_file()
         return cls(near, down, up), cls(far, up, down)
 
-    def put(self, kind: int, number: int, parts: Parts) -> None:
+    def put(self, kind: int, number: int, parts: Parts, items: int = 1) -> None:
         """Queues a message for `flush`. The parts may be changed once this returns."""
         stream, body, start = self.streams[number], parts[0], None
         size = len(body)
@@ -75,7 +76,8 @@ class Channel:
             size = sum(sizes)
             start = self._store(parts, size)
             body = array("q", [start, *sizes]).tobytes()
-        stream.sent.append((size, start))
+        stream.sent.append((items, size, start))
+        stream.sent_items += items
         stream.sent_bytes += size
         self.outbox += _HEADER.pack(kind, start is not None, number, len(body)) + body
 
@@ -134,13 +136,14 @@ class Channel:
 
     def _release(self, stream: Stream, count: int) -> None:
         for _ in range(count):
-            size, start = stream.sent.popleft()
+            items, size, start = stream.sent.popleft()
+            stream.sent_items -= items
             stream.sent_bytes -= size
             if start is not None:
                 del self._extents[start]
 
-    def take(self, number: int, window: int) -> tuple[int, Parts]:
-        """The oldest message of a stream that has one."""
+    def take(self, number: int, window: int = 1) -> tuple[int, Parts]:
+        """The oldest message of a stream that has one. Half a window is acknowledged at once."""
         stream = self.streams[number]
         kind, is_stored, body = stream.inbox.popleft()
         parts = self._fetch(*array("q", body)) if is_stored else [body]

@@ -17,7 +17,7 @@ from mpicoll.call import ANY_SOURCE
 from mpicoll.data.backlog import Backlog
 from mpicoll.data.circuit import Circuit
 from mpicoll.data.errands import Errands
-from mpicoll.data.packing import pack
+from mpicoll.data.packing import pack, trace_of
 from mpicoll.data.share import ASK, LEAVE, PATIENCE_SECONDS, STARVE, Reply, Share, encoded
 from mpicoll.errors import CollectiveError, CollectiveTimeout, name_ranks, quote
 from mpicoll.group import Group
@@ -31,6 +31,7 @@ class Reader:
 
     def __init__(self, build: Callable[[], Circuit], ranks: int, span: int, buffer: int) -> None:
         self.error: BaseException | None = None
+        self._failure: tuple[str, str] | None = None
         self._ranks, self._span = ranks, span
         self._changed = threading.Condition()
         self._backlogs = {rank: Backlog(buffer) for rank in range(ranks)}
@@ -70,6 +71,8 @@ class Reader:
         with self._changed:
             if not self._has_ended:
                 self._has_ended, self.error = True, error
+                if error is not None:
+                    self._failure = quote(error), trace_of(error)
                 self._changed.notify_all()
 
     def take(self, rank: int) -> Reply:
@@ -79,7 +82,7 @@ class Reader:
                 self._changed.notify_all()
             if backlog or not self._has_ended:
                 return Reply(items)
-            return Reply(items, True, None if self.error is None else quote(self.error))
+            return Reply(items, True, self._failure)
 
     def wait(self, rank: int, seconds: float) -> None:
         with self._changed:
@@ -100,14 +103,16 @@ class Reader:
                 backlog.close()
                 self._changed.notify_all()
 
-    def join(self) -> None:
-        """For the stages' `finally` blocks. A source that hangs is left behind."""
-        self._thread.join(_JOIN_SECONDS)
+    def join(self, seconds: float | None = _JOIN_SECONDS) -> bool:
+        """Waits for the stages' `finally` blocks. False if the source is still in a read."""
+        if self._thread is not threading.current_thread():
+            self._thread.join(seconds)
+        return not self._thread.is_alive()
 
 
 class Dealer(Share):
     def __init__(self, reader: Reader, group: Group | None, errands: Errands, tag: int) -> None:
-        self._reader, self._group, self._errands, self._tag = reader, group, errands, tag
+        self.reader, self._group, self._errands, self._tag = reader, group, errands, tag
         self.has_failed = False
         self._present = set(range(1, group.size if group else 1))
         self._asking: set[int] = set()
@@ -133,10 +138,10 @@ class Dealer(Share):
                         self._heed(*request.wait())
                 self._answer()
             except Exception as error:
-                self._reader.end(error)
+                self.reader.end(error)
                 if isinstance(error, CollectiveError):  # the group is broken, as all ranks know
                     while self._present:
-                        self._reader.drop(self._present.pop())
+                        self.reader.drop(self._present.pop())
                     self._asking.clear()
             finally:
                 self._serving.release()
@@ -146,11 +151,11 @@ class Dealer(Share):
         if word == ASK:
             self._asking.add(rank)
         elif word == STARVE and rank in self._asking:
-            self._reader.stretch()
+            self.reader.stretch()
         elif word == LEAVE:
             if rank in self._asking:
                 self._reply(rank, Reply([], True))
-            self._reader.drop(rank)
+            self.reader.drop(rank)
             self._present.discard(rank)
 
     def _answer(self) -> None:
@@ -158,7 +163,7 @@ class Dealer(Share):
             self._listening = self._group.irecv(ANY_SOURCE, tag=self._tag, return_source=True)
             self._listening.add_done_callback(self._serve)
         for rank in list(self._asking):
-            reply = self._reader.take(rank)
+            reply = self.reader.take(rank)
             if reply.items or reply.is_last:
                 self._reply(rank, reply)
 
@@ -168,34 +173,34 @@ class Dealer(Share):
         self._errands.add(self._group.isend(encoded(reply), rank, tag=self._tag))
 
     def take(self, is_starving: bool) -> list[bytes]:
-        reply = self._reader.take(0)
+        reply = self.reader.take(0)
         if reply.is_last:
-            self.is_over, self.error = True, self._reader.error
+            self.is_over, self.error = True, self.reader.error
         if reply.items or not is_starving:
             self._starved_since = None
         elif self._starved_since is None:
             self._starved_since = monotonic()
         elif monotonic() - self._starved_since > PATIENCE_SECONDS:
-            self._reader.stretch()
+            self.reader.stretch()
         return reply.items
 
     def advance(self, seconds: float = 0) -> None:
         if seconds:
-            self._reader.wait(0, seconds)
+            self.reader.wait(0, seconds)
         if (listening := self._listening) is not None:
             listening.done()
         if self._asking:
             self._serve(None)
 
     def leave(self) -> None:
-        self._reader.drop(0)
+        self.reader.drop(0)
         if not self._present:
-            self._reader.join()
+            self.reader.join()
 
     def fail(self, error: BaseException) -> None:
         """Tells the ranks that want more that they will get none."""
         self.has_failed = True
-        self._reader.end(error)
+        self.reader.end(error)
         self._serve(None)
 
     def finish(self, timeout: float | None) -> None:
@@ -214,4 +219,4 @@ class Dealer(Share):
             if (listening := self._listening) is not None:
                 with suppress(TimeoutError):
                     listening.exception(0.1)
-        self._reader.join()
+        self.reader.join()

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import atexit
 import os
+import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -11,13 +13,23 @@ from typing import Any
 
 from mpicoll.data.channel import Channel
 from mpicoll.data.circuit import Circuit
+from mpicoll.data.dealer import Dealer
 from mpicoll.data.node import Context, derive_seed
-from mpicoll.data.peers import Peers
+from mpicoll.data.peers import Peers, before_exit
 from mpicoll.data.plan import Plan
 from mpicoll.data.pool import Pool
 from mpicoll.data.share import Share
 from mpicoll.data.state import Place
 from mpicoll.data.worker import FEED, serve
+
+_epochs: weakref.WeakSet[Epoch] = weakref.WeakSet()
+
+
+@atexit.register
+def _leave_open_loops() -> None:
+    for epoch in list(_epochs):
+        epoch.stop()
+    before_exit()
 
 
 class Epoch:
@@ -30,6 +42,7 @@ class Epoch:
         self._cleanup = ExitStack()
         self._unread = plan.unread({plan.topology.root: place.position}, plan.in_main)
         self._streams = {outlet: FEED + 1 + index for index, outlet in enumerate(plan.outlets)}
+        _epochs.add(self)
 
     def start(self, is_empty: bool) -> Iterator[Any]:
         """The epoch's items from its beginning; with `is_empty`, none for this rank."""
@@ -37,6 +50,7 @@ class Epoch:
         pool = Pool(plan.rank, self._prefetch)
         self._cleanup.callback(pool.close)
         try:
+            self._peers.await_last_reader()
             for stage in plan.topology.stages:
                 stage._begin_epoch()
             if not is_empty:
@@ -66,8 +80,12 @@ class Epoch:
 
     def _start_here(self, number: int, inputs: list[Iterator[Any]]) -> Iterable[Any]:
         if number in self._locksteps:
-            return self._locksteps[number].steps(inputs[0])
+            return self._locksteps[number].steps(inputs[0], self._raise_readers_error)
         return self._run_stage(None, self._unread, number, inputs)
+
+    def _raise_readers_error(self) -> None:
+        if isinstance(self._share, Dealer) and self._share.reader.error is not None:
+            raise self._share.reader.error
 
     def _reader_circuit(self) -> Circuit:
         topology, (seed, epoch, _) = self._plan.topology, self._place
@@ -103,8 +121,7 @@ class Epoch:
             return Circuit(plan.topology, list(unread), start, supplied)
 
         by_stream = {self._streams[outlet]: count for outlet, count in unread.items()}
-        feed_window = 1 if plan.dealt is None else plan.dispatch_buffer
-        serve(channel, build, by_stream, self._prefetch, feed_window)
+        serve(channel, build, by_stream, self._prefetch)
 
     def finish(self) -> None:
         """After the last item. Raises if the epoch failed on a rank that is in step with this."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from mpicoll.errors import CollectiveError
 from mpicoll.work import Work
@@ -37,3 +37,8 @@ class Errands:
     def are_done(self) -> bool:
         """Also moves them on, where MPI allows no background thread."""
         return all(work.done() for work in list(self._pending))
+
+    def wait(self, seconds: float) -> None:
+        with suppress(TimeoutError):
+            for work in list(self._pending):
+                work.exception(seconds)

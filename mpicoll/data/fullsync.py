@@ -7,7 +7,7 @@ A rank that fails or leaves issues both without waiting, so it holds nobody up.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -30,7 +30,8 @@ class Lockstep:
         self._is_stepping = True
         self._reports: Work | None = None
 
-    def steps(self, items: Iterator[Any]) -> Iterator[Any]:
+    def steps(self, items: Iterator[Any], raise_own_fault: Callable[[], None]) -> Iterator[Any]:
+        """`raise_own_fault` raises an error of this rank's that another rank has met first."""
         for item in items:
             if (outcome := self._step(_READY)) != _READY:
                 break
@@ -38,6 +39,8 @@ class Lockstep:
         else:
             outcome = self._step(_ENDED)
         self._is_stepping = False
+        if outcome == _BYSTANDER:
+            raise_own_fault()
         if outcome != _ENDED:
             self.end()
             self.check()

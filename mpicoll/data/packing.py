@@ -1,4 +1,4 @@
-"""Pickles items for another process."""
+"""Prepares items and exceptions for another process."""
 
 from __future__ import annotations
 
@@ -6,18 +6,30 @@ import copyreg
 import io
 import pickle
 import sys
+import traceback
 from typing import Any
 
 from mpicoll.errors import quote
 
 # Arrays from this size on are not copied into the pickle.
 LARGE_BYTES = 16 * 1024
+_ATOMS = frozenset({int, float, str, bytes, type(None)})
 
 Parts = list[Any]  # a pickle, and the flat buffers that it refers to
 
 
+class RemoteTraceback(Exception):
+    """The cause of an exception from another process. Its text is the traceback there."""
+
+
+def trace_of(error: BaseException) -> str:
+    return "".join(traceback.format_exception(error)).rstrip()
+
+
 def pack(item: object, *, whole: bool = False) -> Parts:
     """With `whole`, there is one part, and it does not refer to the item's memory."""
+    if type(item) in _ATOMS:
+        return [pickle.dumps(item, 5)]
     parts: Parts = [b""]
 
     def is_inline(buffer: pickle.PickleBuffer) -> bool:

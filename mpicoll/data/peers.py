@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import os
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -20,10 +19,9 @@ from mpicoll.group import Group
 
 _TAGS = 32768
 _MOST_VARIANTS = 4
+_EXIT_SECONDS = 2.0
 
-# Closing a group waits for its pending calls, so those of a finished loader wait here instead.
-_retired: list[Peers] = []
-_dealing: dict[Dealer, Peers] = {}
+_unclosed: list[Peers] = []
 
 
 class Peers:
@@ -31,17 +29,21 @@ class Peers:
 
     def __init__(self, group: Group | None) -> None:
         _close_retired()
-        self._parent = group if group is not None and group.size > 1 else None
+        self._parent = group
         self._process = os.getpid()
         self._groups: list[Group] = []
-        self._errands = Errands()
-        self._meeting = self._dup()
+        self._reports, self._messages = Errands(), Errands()
         self._dispatch: Group | None = None
         self._fullsyncs: dict[int, Group] = {}
+        self._dealer: Dealer | None = None
         self._epochs = 0
+        self._is_retired = False
+        self._meeting = self._dup()
+        if self._groups:
+            _unclosed.append(self)
 
     def _dup(self) -> Group | None:
-        if self._parent is None:
+        if self._parent is None or self._parent.size == 1:
             return None
         self._groups.append(self._parent.dup())
         return self._groups[-1]
@@ -68,66 +70,77 @@ class Peers:
 
     def locksteps(self) -> dict[int, Lockstep]:
         """For a new epoch, by the number of the stage."""
-        self._epochs += 1
-        return {number: Lockstep(group, self._errands) for number, group in self._fullsyncs.items()}
+        return {number: Lockstep(group, self._reports) for number, group in self._fullsyncs.items()}
+
+    def await_last_reader(self) -> None:
+        """No worker may be forked, and no reader started, in the middle of its last read."""
+        if self._dealer is not None:
+            self._dealer.finish(self._timeout)
+            if not self._dealer.reader.join(self._timeout):
+                raise TimeoutError(
+                    f"dispatch: after {self._timeout:g} s, the source is still in a read of the "
+                    "last epoch. Look there for a hang"
+                )
 
     def share(self, plan: Plan, build: Callable[[], Circuit]) -> Share:
+        """For a new epoch."""
+        self._epochs += 1
         tag = self._epochs % _TAGS
         if self._dispatch is not None and plan.rank != 0:
-            return RemoteShare(self._dispatch, self._errands, tag, self._timeout)
+            with said_of("dispatch"):
+                return RemoteShare(self._dispatch, self._messages, tag, self._timeout)
         reader = Reader(build, plan.ranks, plan.span, plan.dispatch_buffer)
-        dealer = Dealer(reader, self._dispatch, self._errands, tag)
-        for finished in [earlier for earlier in _dealing if not earlier.needs_calls]:
-            del _dealing[finished]
-        if dealer.needs_calls:
-            _dealing[dealer] = self
-        return dealer
-
-    def _dealers(self) -> list[Dealer]:
-        return [dealer for dealer, peers in _dealing.items() if peers is self]
+        self._dealer = Dealer(reader, self._dispatch, self._messages, tag)
+        return self._dealer
 
     def close(self, error: BaseException | None) -> None:
         """Waits only on rank 0 of a dispatch, and only if there is no error."""
-        try:
-            for dealer in self._dealers():
-                if error is None:
-                    dealer.finish(self._timeout)
-                else:
-                    dealer.fail(error)
-        finally:
-            self.retire()
+        self.retire()
+        if self._dealer is not None and self._process == os.getpid():
+            if error is None:
+                self._dealer.finish(self._timeout)
+            else:
+                self._dealer.fail(error)
         _close_retired()
 
     def retire(self) -> None:
         """Makes no call, so the garbage collector may do it."""
-        if self._groups and self not in _retired:
-            _retired.append(self)
+        self._is_retired = True
 
     def _close_if_idle(self) -> bool:
-        dealers = self._dealers()
-        if any(dealer.needs_calls for dealer in dealers) or not self._errands.are_done():
+        """Closing a group waits for its pending calls, so a later loader may have to do it."""
+        if self._dealer is not None and self._dealer.needs_calls:
             return False
-        for dealer in dealers:
-            del _dealing[dealer]
+        if not (self._reports.are_done() and self._messages.are_done()):
+            return False
         while self._groups:
             self._groups.pop().close()
         return True
 
+    def _before_exit(self) -> None:
+        if self._dealer is None:
+            # Rank 0 may be answering an ASK, and would take a cancelled receive for a failure.
+            self._messages.wait(_EXIT_SECONDS)
+        elif not self._dealer.has_failed:
+            with suppress(CollectiveError):
+                self._dealer.finish(self._timeout)
+
+
+def _own_unclosed() -> list[Peers]:
+    return [peers for peers in _unclosed if peers._process == os.getpid()]
+
 
 def _close_retired() -> None:
-    for peers in list(_retired):
-        if peers._process == os.getpid() and peers._close_if_idle():
+    for peers in _own_unclosed():
+        if peers._is_retired and peers._close_if_idle():
             with suppress(ValueError):  # another thread was here too
-                _retired.remove(peers)
+                _unclosed.remove(peers)
 
 
-@atexit.register
-def _deal_to_the_end() -> None:
+def before_exit() -> None:
     """Rank 0 may exit with its loader open, while slower ranks still have items to fetch."""
-    for dealer, peers in list(_dealing.items()):
-        if peers._process == os.getpid() and not dealer.has_failed:
-            with suppress(CollectiveError):
-                dealer.finish(peers._timeout)
+    for peers in _own_unclosed():
+        peers._before_exit()
 
 
 def variants(everyone: Sequence[Mapping[str, Any]], name: str) -> list[tuple[Any, list[int]]]:

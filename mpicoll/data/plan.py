@@ -38,6 +38,8 @@ class Plan:
         self.outlets = {n: 1 if n in alone else workers for n in sorted(reached & self.in_workers)}
         """The stages whose items go to the main process, and from how many workers."""
 
+        self._copied = [outlet for outlet, copies in self.outlets.items() if copies > 1]
+        self._in_all_workers = topology.upstream(self._copied, leaves=dealt)
         self._same_seed = self.in_reader | topology.upstream(self.rank_shards | worker_shards)
         self._rank_splits = self.rank_shards | worker_shards | dealt
         self._worker_splits = worker_splits
@@ -94,8 +96,7 @@ class Plan:
         topology, copies = self.topology, []
         if self.ranks > 1 and self._has_bare_source([topology.root], self._rank_splits):
             copies.append(f"{self.ranks} ranks")
-        copied = [outlet for outlet, workers in self.outlets.items() if workers > 1]
-        if self._has_bare_source(copied, self._worker_splits):
+        if self._has_bare_source(self._copied, self._worker_splits):
             copies.append(f"{self.workers} workers")
         if not copies:
             return None
@@ -110,15 +111,13 @@ class Plan:
 
     def explain(self) -> str:
         rows = []
-        on_all = self.topology.upstream(
-            [outlet for outlet, workers in self.outlets.items() if workers > 1]
-        )
         for number, stage in enumerate(self.topology.stages):
             places = []
             if number in self.in_reader:
                 places.append("once, on rank 0")
             if number in self.in_workers:
-                places.append(f"{self.workers} workers" if number in on_all else "1 worker")
+                is_in_all = number in self._in_all_workers
+                places.append(f"{self.workers} workers" if is_in_all else "1 worker")
             elif number in self.in_main:
                 places.append("main process")
             sources = self.topology.inputs[number]
@@ -142,7 +141,8 @@ class Plan:
         self, number: int, seed: int, epoch: int, worker: int | None, unread: int
     ) -> Context:
         place = () if number in self._same_seed else (self.rank, worker)
-        shares = self.span if worker is None else self.workers
+        copies = self.workers if number in self._in_all_workers else 1
+        shares = self.span if worker is None else copies
         seed = derive_seed(seed, epoch, number, *place)
         return Context(seed, epoch, self.rank, self.ranks, worker, shares, unread)
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from mpicoll.data.backlog import Backlog
 from mpicoll.data.channel import END, ERROR, ITEM, Channel
-from mpicoll.data.packing import unpack
+from mpicoll.data.packing import LARGE_BYTES, pack, unpack
 from mpicoll.data.process import Child
 from mpicoll.data.share import Share
 from mpicoll.data.worker import FEED, FeedFailed, WorkerError, raise_again
@@ -145,7 +145,8 @@ class _Feed:
         for worker, backlog in list(backlogs.items()):
             channel = worker.channel
             while backlog and channel.streams[FEED].has_room(self._buffer):
-                channel.put(ITEM, FEED, [backlog.popleft()])
+                bundle = backlog.pop_some(LARGE_BYTES)
+                channel.put(ITEM, FEED, pack(bundle), len(bundle))
             if share.is_over and not backlog:
                 channel.put(END if share.error is None else ERROR, FEED, [b""])
                 backlogs.pop(worker).close()

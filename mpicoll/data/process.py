@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import gc
+import io
 import os
 import random
 import signal
@@ -97,6 +98,7 @@ def _live(
         gc.freeze()  # the finalizers of the rank's garbage are the rank's to run
         gc.enable()
         _die_with(parent, is_main_thread)
+        _unlock_output()
         # Ctrl-C and a scheduler's warning go to every process. What follows is up to the rank.
         signal.set_wakeup_fd(-1)
         for number in signal.valid_signals():
@@ -124,6 +126,14 @@ def _die_with(parent: int, is_main_thread: bool) -> None:
         threading.Thread(target=watch, daemon=True).start()
     if os.getppid() != parent:
         os._exit(1)
+
+
+def _unlock_output() -> None:
+    """A thread that was printing at the fork does not exist here, and still has the lock."""
+    for stream in (sys.stdout, sys.stderr):
+        if type(buffer := getattr(stream, "buffer", None)) is io.BufferedWriter:
+            # In place, for the log handlers that hold it. This also drops that thread's text.
+            io.BufferedWriter.__init__(buffer, buffer.raw)
 
 
 def _seed_libraries(seed: int) -> None:

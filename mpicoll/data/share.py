@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mpicoll.data.errands import Errands, said_of
+from mpicoll.data.packing import RemoteTraceback
 from mpicoll.errors import CollectiveError, CollectiveTimeout, PeerError
 from mpicoll.group import Group
 from mpicoll.work import Work
@@ -26,12 +27,13 @@ ASK, REMIND, STARVE, LEAVE = range(4)
 PATIENCE_SECONDS = 2.0
 NAP_SECONDS = 1e-3
 _LONGEST_REMINDER_SECONDS = 0.25
+_LONGEST_SILENCE_SECONDS = 10.0  # or rank 0's receive would warn of a rank that is only slow
 
 
 class Reply(NamedTuple):
     items: list[bytes]
     is_last: bool = False
-    failure: str | None = None
+    failure: tuple[str, str] | None = None  # in short, and its traceback
 
 
 class Share(ABC):
@@ -80,6 +82,7 @@ class RemoteShare(Share):
         self._reply = self._ask()
 
     def _tell(self, word: int) -> None:
+        self._told_at = monotonic()
         self._errands.add(self._group.isend(word, 0, tag=self._tag))
 
     def _ask(self) -> Work:
@@ -101,11 +104,9 @@ class RemoteShare(Share):
         if reply.is_last:
             self.is_over = True
             if reply.failure is not None:
-                self.error = PeerError(
-                    f"dispatch: rank 0, which reads the data, raised {reply.failure}. See what "
-                    "rank 0 printed.",
-                    [0],
-                )
+                summary, trace = reply.failure
+                self.error = PeerError(f"dispatch: rank 0, which deals, raised {summary}.", [0])
+                self.error.__cause__ = RemoteTraceback(f"on rank 0:\n{trace}")
             self.leave()
         else:
             self._reply = self._ask()
@@ -127,8 +128,9 @@ class RemoteShare(Share):
             self._tell(STARVE if waited > PATIENCE_SECONDS else REMIND)
 
     def advance(self, seconds: float = 0) -> None:
-        since = self._starved_since
-        if since is not None and seconds:  # in one wait, so that it gets to sleep
+        if not self._has_left and monotonic() - self._told_at > _LONGEST_SILENCE_SECONDS:
+            self._tell(REMIND)
+        if self._starved_since is not None and seconds:  # in one wait, so that it gets to sleep
             seconds = max(seconds, self._remind_at - monotonic())
         with suppress(TimeoutError):
             self._reply.exception(seconds)

@@ -20,6 +20,7 @@ from mpicoll.data.stages import Pipe
 FORMAT = "mpicoll.data"
 VERSION = 1
 _SAMPLES = 1000
+_FIELDS_COMPARED = 4
 _FIELDS: dict[str, type | tuple[type, ...]] = {
     "seed": int,
     "epoch": int,
@@ -52,11 +53,12 @@ def _summary(source: object) -> object:
     """What can be known of a source without reading anything."""
     if isinstance(source, range):
         return [source.start, source.stop, source.step]
+    if isinstance(source, (list, tuple)) or (type(source) is np.ndarray and source.ndim == 1):
+        sample = source[:: len(source) // _SAMPLES + 1]
+        fields = (item[:_FIELDS_COMPARED] if type(item) is tuple else [item] for item in sample)
+        return [len(source), *(_name_of(field) for item in fields for field in item)]
     if isinstance(source, np.ndarray):
         return source.shape
-    if isinstance(source, (list, tuple)):
-        sample = source[:: len(source) // _SAMPLES + 1]
-        return [len(source), *map(_name_of, sample)]
     try:
         return len(source) if isinstance(source, Sized) else None
     except (TypeError, NotImplementedError):  # a stream whose class has a __len__ all the same
@@ -66,7 +68,7 @@ def _summary(source: object) -> object:
 def _name_of(item: object) -> object:
     if isinstance(item, (str, os.PathLike)):
         return os.path.basename(item)  # a job's files may be staged in a new folder each time
-    return item if isinstance(item, (int, float)) else None
+    return str(item) if isinstance(item, (int, float, np.number)) else None
 
 
 def _code_of(code: CodeType) -> object:

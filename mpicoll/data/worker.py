@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import pickle
 import socket
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from typing import Any, NoReturn
 
 from mpicoll.data.channel import END, ERROR, ITEM, Channel
 from mpicoll.data.circuit import Circuit
-from mpicoll.data.packing import Parts, pack, unpack
+from mpicoll.data.packing import Parts, RemoteTraceback, pack, trace_of, unpack
 from mpicoll.data.process import flush_output
 from mpicoll.errors import quote
 
@@ -20,10 +19,6 @@ FEED = 0  # the stream of dealt items, from the rank; those of the outlets follo
 
 class WorkerError(RuntimeError):
     """A worker died, or raised an exception that cannot be raised again in the rank."""
-
-
-class WorkerTraceback(Exception):
-    """The cause of an exception that was raised in a worker. Its text is the traceback there."""
 
 
 class _Dismissed(BaseException):
@@ -35,11 +30,10 @@ def serve(
     build: Callable[[Iterator[Any]], Circuit],
     unread: dict[int, int],
     window: int,
-    feed_window: int,
 ) -> None:
     """`unread` has, for each stream that this worker sends, how many items the rank discards."""
     try:
-        circuit = build(_dealt_items(channel, feed_window))
+        circuit = build(_dealt_items(channel))
     except BaseException as error:
         for number in unread:
             channel.put(ERROR, number, _pack_error(error))
@@ -82,17 +76,18 @@ def _listen(channel: Channel, flags: int = 0) -> None:
         raise _Dismissed
 
 
-def _dealt_items(channel: Channel, window: int) -> Iterator[Any]:
+def _dealt_items(channel: Channel) -> Iterator[Any]:
     inbox = channel.streams[FEED].inbox
     while True:
         while not inbox:
             _listen(channel)
-        kind, parts = channel.take(FEED, window)
+        kind, parts = channel.take(FEED)
         if kind == END:
             return
         if kind == ERROR:
             raise FeedFailed
-        yield unpack(parts)
+        for pickled in unpack(parts):
+            yield pickle.loads(pickled)
 
 
 class FeedFailed(Exception):
@@ -104,7 +99,7 @@ def _pack_error(error: BaseException) -> Parts:
     if isinstance(error, Exception):
         with suppress(Exception):
             pickled = pickle.dumps(error)
-    return pack((pickled, quote(error), "".join(traceback.format_exception(error))))
+    return pack((pickled, quote(error), trace_of(error)))
 
 
 def raise_again(parts: Parts, worker: str) -> NoReturn:
@@ -113,4 +108,4 @@ def raise_again(parts: Parts, worker: str) -> NoReturn:
     with suppress(Exception):
         # Many classes of exception pickle, and then fail to be rebuilt.
         error = pickle.loads(pickled)
-    raise error from WorkerTraceback(f"in {worker}:\n{trace.rstrip()}")
+    raise error from RemoteTraceback(f"in {worker}:\n{trace}")

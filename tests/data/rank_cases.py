@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import signal
 import time
 from itertools import islice
 from pathlib import Path
@@ -9,8 +10,8 @@ from pathlib import Path
 import pytest
 from pipelines import RESUMABLE, InMain, check_resumes, children, wait_until
 
-from mpicoll import CollectiveTimeout, MismatchError, PeerError, departures
-from mpicoll.data import Loader, Pipe, dealer, share
+from mpicoll import CollectiveTimeout, GroupClosedError, MismatchError, PeerError, departures
+from mpicoll.data import Loader, Pipe, WorkerError, dealer, share
 
 pytestmark = pytest.mark.mpi
 any_workers = pytest.mark.parametrize("workers", [0, 2])
@@ -222,12 +223,10 @@ def test_dispatch_goes_on_when_a_rank_leaves(world, leaver, then, workers):
 def test_an_error_before_dispatch_reaches_every_rank(world, is_synced, workers):
     pipe = Pipe(range(30)).map(lambda n: 1 / (n - 17)).dispatch()
     with Loader(pipe.fullsync() if is_synced else pipe, group=world, workers=workers) as loader:
-        with pytest.raises((ZeroDivisionError, PeerError), match="division by zero") as caught:
+        expected = ZeroDivisionError if world.rank == 0 else PeerError
+        with pytest.raises(expected, match="division by zero") as caught:
             list(loader)
-        if not is_synced:
-            assert caught.type is (ZeroDivisionError if world.rank == 0 else PeerError)
-        if world.rank != 0:
-            assert caught.value.ranks == (0,)
+        assert world.rank == 0 or caught.value.ranks == (0,)
 
 
 def test_a_source_that_hangs_meets_the_deadline(world, folder):
@@ -293,3 +292,21 @@ def test_loaders_give_their_groups_back(world):
         assert next(iter(Loader(Pipe(range(9)).dispatch().fullsync(), group=world))) == world.rank
     while world.allreduce(open_groups(), op="max") > 1:
         time.sleep(0.01)
+
+
+def test_a_worker_cannot_make_a_call(world):
+    with Loader(Pipe([1]).shard("workers").map(world.allreduce), group=world, workers=1) as loader:
+        with pytest.raises(GroupClosedError, match="forked child"):
+            list(loader)
+        assert world.allreduce(1) == world.size
+
+
+def test_a_killed_worker_is_a_peer_error_on_the_other_ranks(world):
+    def load(n):
+        if world.rank == 1 and n > 20:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    with Loader(Pipe(range(999)).dispatch().map(load).fullsync(), group=world, workers=2) as loader:
+        with pytest.raises(WorkerError if world.rank == 1 else PeerError, match="SIGKILL"):
+            list(loader)
+        assert not children()

@@ -29,6 +29,23 @@ def test_rank_0_deals_to_the_end_though_it_exits_with_its_loader_open():
     assert not job.stderr and not job.orphans, job
 
 
+def test_a_rank_that_exits_with_its_loop_open_does_not_fail_the_others():
+    source = """
+        from mpicoll.data import Loader, Pipe
+        world = mpicoll.init()
+        pipe = Pipe(range(90)).map(lambda n: np.full(9000, n)).dispatch(2)
+        items = iter(Loader(pipe, group=world))
+        assert next(items)[0] == world.rank
+        if world.rank == 1:
+            atexit.register(announce, "exiting")
+        else:
+            wait_for("exiting")
+            assert [x[0] for x in items] == list(range(3 + world.rank, 90, 3))
+    """
+    job = faults.check(source, ranks=3, env=SINGLE)
+    assert not job.stderr, job
+
+
 @pytest.mark.parametrize("last", ["dispatch(2)", "shard().fullsync()"])
 def test_a_rank_that_exits_from_its_loop_is_named(last):
     source = f"""

@@ -2,6 +2,7 @@ import copy
 import json
 from itertools import islice
 
+import numpy as np
 import pytest
 from pipelines import RESUMABLE, check_resumes, noisy
 
@@ -105,6 +106,16 @@ def test_files_may_move_to_another_folder_but_not_change():
     build(["/job2/a", "/job2/b"]).load_state_dict(state)
     with pytest.raises(ValueError, match="a source differs"):
         build(["/job1/b", "/job1/a"]).load_state_dict(state)
+
+
+@pytest.mark.parametrize(
+    "source", [[1, 2], [("a", 0), ("b", 0)], np.arange(2), np.array(["a", "b"])]
+)
+def test_a_source_in_another_order_is_another_source(source):
+    state = build(source).state_dict()
+    build(source.copy()).load_state_dict(state)
+    with pytest.raises(ValueError, match="a source differs"):
+        build(source[::-1]).load_state_dict(state)
 
 
 def test_data_that_has_shrunk_is_an_error():

@@ -236,6 +236,47 @@ def test_workers_run_none_of_the_ranks_handlers_and_repeat_no_output():
     assert rank.returncode == 0
 
 
+def test_a_lock_on_stdout_that_another_thread_holds_at_the_fork():
+    source = """
+        import io
+        is_inside, may_leave, rank = threading.Event(), threading.Event(), os.getpid()
+        class Slow(io.FileIO):
+            def write(self, data):
+                if os.getpid() == rank:
+                    is_inside.set()
+                    may_leave.wait()
+                return super().write(data)
+        sys.stdout = io.TextIOWrapper(io.BufferedWriter(Slow(1, "w")))
+        def hold():
+            threading.Thread(target=print, args=["thread"], kwargs={"flush": True}).start()
+            is_inside.wait()
+        os.register_at_fork(before=hold)
+        signal.alarm(60)
+        assert list(Loader(Pipe(["worker"]).map(print), workers=1)) == [None]
+        may_leave.set()
+    """
+    with start_script(source) as rank:
+        assert rank.stdout.read() == "worker\nthread\n"
+
+
+def test_an_epoch_waits_for_the_last_read_of_the_one_before():
+    events = []
+
+    def read():
+        events.append("opened")
+        try:
+            yield 1
+            time.sleep(0.8)  # longer than a break waits
+            yield 2
+        finally:
+            events.append("closed")
+
+    with Loader(Pipe(read).dispatch()) as loader:
+        assert next(iter(loader)) == 1
+        assert list(loader) == [1, 2]
+    assert events == ["opened", "closed"] * 2
+
+
 @pytest.mark.skipif(not find_spec("torch"), reason="needs torch")
 def test_tensors():
 
