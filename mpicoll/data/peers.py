@@ -17,7 +17,6 @@ from mpicoll.data.share import RemoteShare, Share
 from mpicoll.errors import CollectiveError, MismatchError, name_ranks
 from mpicoll.group import Group
 
-_TAGS = 32768
 _MOST_VARIANTS = 4
 _EXIT_SECONDS = 2.0
 
@@ -85,7 +84,7 @@ class Peers:
     def share(self, plan: Plan, build: Callable[[], Circuit]) -> Share:
         """For a new epoch."""
         self._epochs += 1
-        tag = self._epochs % _TAGS
+        tag = self._epochs % 2  # a rank may ask before rank 0 has heard all leave the last epoch
         if self._dispatch is not None and plan.rank != 0:
             with said_of("dispatch"):
                 return RemoteShare(self._dispatch, self._messages, tag, self._timeout)

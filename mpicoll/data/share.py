@@ -1,7 +1,7 @@
 """A rank's share of the items that rank 0 deals, and the protocol by which it gets them.
 
 A rank has at most one ASK open, and each gets one reply. It sends LEAVE once, when it has had the
-last reply or wants no more. Each epoch has its own tag.
+last reply or wants no more. Epochs alternate between two tags.
 """
 
 from __future__ import annotations
@@ -119,8 +119,8 @@ class RemoteShare(Share):
         if self._timeout is not None and waited > self._timeout:
             raise CollectiveTimeout(
                 f"dispatch: rank 0 dealt no item within {self._timeout:g} s. Look there for a hang "
-                "in the source or in a call outside mpicoll; if it is only slow, raise "
-                "group.timeout.",
+                "in the source; if it is only slow, raise group.timeout. If rank 0 waits in "
+                "another library's collective, end the pipeline with fullsync().",
                 [0],
             )
         if now > self._remind_at:

@@ -1,9 +1,11 @@
 """Run on every rank of a job, which test_data_ranks.py starts."""
 
+import gc
 import itertools
 import os
 import signal
 import time
+import tracemalloc
 from itertools import islice
 from pathlib import Path
 
@@ -196,6 +198,14 @@ def test_dispatch_between_collectives_to_a_rank_that_needs_more(world, picky, wo
 
 
 @any_workers
+def test_dispatch_with_fullsync_between_raw_mpi_collectives(world, workers):
+    pipe = Pipe(range(120)).map(lambda n: bytes(9000 + n)).dispatch(2).map(len).fullsync()
+    with Loader(pipe, group=world, workers=workers) as loader:
+        got = [n for length in loader for n in world.mpi_comm.allgather(length)]
+    assert sorted(got) == list(range(9000, 9120))
+
+
+@any_workers
 def test_dispatch_to_ranks_that_take_their_whole_share_in_turn(world, workers, impatient):
     with Loader(Pipe(range(150)).dispatch(2), group=world, workers=workers) as loader:
         items = iter(loader)
@@ -282,16 +292,34 @@ def test_whose_state_a_rank_may_load(world):
             loader.load_state_dict(Loader(pipe).state_dict())
 
 
+def test_memory_is_flat_over_100_epochs(world):
+    with Loader(Pipe(range(12)).shuffle().dispatch(2).fullsync(), group=world) as loader:
+
+        def in_use_after(epochs):
+            for number in range(epochs):
+                assert list(islice(loader, 2 if number % 2 else None))
+            assert list(loader)
+            gc.collect()
+            return tracemalloc.get_traced_memory()[0]
+
+        tracemalloc.start()
+        try:
+            settled = in_use_after(10)
+            assert in_use_after(100) - settled < 30_000
+        finally:
+            tracemalloc.stop()
+
+
 def test_loaders_give_their_groups_back(world):
-    def open_groups():
-        world.barrier()
+    def only_the_world_is_open():
+        gc.collect()
         Loader(Pipe([])).close()
-        return sum(member.schedule.ended is None for member in departures._process.members)
+        count = sum(member.schedule.ended is None for member in departures._process.members)
+        return world.allreduce(count, op="max") == 1
 
     for _ in range(4):
         assert next(iter(Loader(Pipe(range(9)).dispatch().fullsync(), group=world))) == world.rank
-    while world.allreduce(open_groups(), op="max") > 1:
-        time.sleep(0.01)
+    wait_until(only_the_world_is_open)
 
 
 def test_a_worker_cannot_make_a_call(world):

@@ -36,6 +36,7 @@ def test_a_rank_that_exits_with_its_loop_open_does_not_fail_the_others():
         pipe = Pipe(range(90)).map(lambda n: np.full(9000, n)).dispatch(2)
         items = iter(Loader(pipe, group=world))
         assert next(items)[0] == world.rank
+        world.barrier()
         if world.rank == 1:
             atexit.register(announce, "exiting")
         else:
