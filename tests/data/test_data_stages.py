@@ -9,9 +9,8 @@ import numpy as np
 import pytest
 from pipelines import InMain
 
+from mpicoll import Dummy, ErrorSwallowing
 from mpicoll.data import Loader, Pipe, Stage
-from mpicoll.wrappers.dummy import Dummy
-from mpicoll.wrappers.error_swallowing import ErrorSwallowing
 
 any_workers = pytest.mark.parametrize("workers", [0, 1, 3])
 
@@ -23,7 +22,7 @@ def epoch(pipe, workers=0, seed=0):
 
 def test_it_needs_neither_mpi_nor_torch():
     source = (
-        "import sys; from mpicoll.wrappers.dummy import Dummy\n"
+        "import sys; from mpicoll import Dummy\n"
         "from mpicoll.data import Loader, Pipe\n"
         "pipe = Pipe(range(5)).dispatch().fullsync()\n"
         "assert list(Loader(pipe, workers=2)) == [0, 1, 2, 3, 4]\n"
