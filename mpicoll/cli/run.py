@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import functools
 import os
+import re
 import shlex
 from collections.abc import Sequence
 
@@ -95,6 +96,8 @@ def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
 
     if arguments.ranks is None and not srun.in_allocation(os.environ):
         parser.error("outside a Slurm allocation, this argument is required: -n/--ranks")
+    if any(re.fullmatch(r"-n\d*|--ntasks(=.*)?", arg) for arg in arguments.srun_args):
+        parser.error("give the number of ranks with -n, and not in --srun-args")
     if arguments.resilient:
         try:
             settings.exit_timeout()

@@ -10,7 +10,7 @@ import sys
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from mpicoll import settings
@@ -24,9 +24,12 @@ _LOOKS_PER_SECOND = 500
 _JANITOR = 'trap "" HUP INT QUIT TERM USR1 USR2; read _; rm -rf -- "$0"'
 
 
+def _poll_seconds(ranks: int) -> float:
+    return max(_POLL_SECONDS, ranks / _LOOKS_PER_SECOND)
+
+
 def keeper_command(folder: Path, ranks: int) -> list[str]:
-    poll_seconds = max(_POLL_SECONDS, ranks / _LOOKS_PER_SECOND)
-    return [sys.executable, "-I", "-S", keeper.__file__, str(folder), f"{poll_seconds:g}"]
+    return [sys.executable, "-I", "-S", keeper.__file__, str(folder), f"{_poll_seconds(ranks):g}"]
 
 
 @contextmanager
@@ -51,9 +54,11 @@ def supervise(launcher: subprocess.Popen[bytes], folder: Path, ranks: int) -> in
             verdict = job.verdict()
         if verdict is not None:
             shutil.rmtree(folder, ignore_errors=True)  # This dismisses the keepers.
-        time.sleep(_POLL_SECONDS)
-    # With no verdict, the launcher ended the job: on a signal, MPI_Abort or the loss of a keeper.
-    return keeper.shell_status(launcher.returncode) or 1 if verdict is None else verdict
+        with suppress(subprocess.TimeoutExpired):
+            launcher.wait(_poll_seconds(ranks))
+    if verdict is None:  # The launcher ended it: on a signal, MPI_Abort or the loss of a keeper.
+        return keeper.shell_status(launcher.returncode) or 1
+    return verdict
 
 
 class _Job:
@@ -72,7 +77,7 @@ class _Job:
             _say(f"ending the job, because its status folder {self._folder} was removed")
             return 1
         lost = events[keeper.LOST]
-        if events[keeper.TERMINATED] & set(self._statuses) - lost:
+        if (events[keeper.TERMINATED] - lost) & set(self._statuses):
             return job_status(self._statuses, lost)
         awaited = self._everyone - lost - set(self._statuses)
         if not awaited:
@@ -92,8 +97,8 @@ class _Job:
 
     def _obstacle(self, awaited: set[int], events: dict[str, set[int]]) -> str | None:
         """Why the ranks that are left will never end by themselves."""
-        if self._statuses and events[keeper.STARTING] - events[keeper.STARTED] & awaited:
-            return f"{name_ranks(self._statuses)} ended before MPI had started, which takes all"
+        if self._statuses and (events[keeper.STARTING] - events[keeper.STARTED]) & awaited:
+            return f"{name_ranks(self._statuses)} ended before MPI had started"
         if self._statuses and awaited <= events[keeper.STOPPED]:
             return f"all have ended but {name_ranks(awaited)}, stopped by a signal"
         return None

@@ -104,6 +104,7 @@ def test_dry_run_shows_launcher_arguments_before_the_program(capsys):
         (["run", "-n", "0", __file__], "1 or more, got '0'"),
         (["run", "-n", "-2", __file__], "1 or more, got '-2'"),
         (["run", "-n", "two", __file__], "1 or more, got 'two'"),
+        (["run", "-n", "2", "--srun-args=-n 3", __file__], "not in --srun-args"),
         (["run", "-n", "2"], "name a script"),
         (["run", "-n", "2", "-m"], "name a script"),
         (["run", "-n", "2", "absent.py"], "no such script: 'absent.py'"),

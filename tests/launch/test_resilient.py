@@ -7,9 +7,11 @@ from pathlib import Path
 
 import pytest
 from faults import LAUNCHER_NOISE, ONE_NODE_AND_TWO
-from jobs import run_script, start_script
+from jobs import run_python, run_script, start_script
 
-from mpicoll.launch import resilience
+from mpicoll import LaunchError
+from mpicoll.launch import keeper, resilience
+from mpicoll.launch.job import plan_job, run_job
 from mpicoll.launch.supervisor import job_status
 
 PRELUDE = """
@@ -241,12 +243,33 @@ def test_signals_reach_the_ranks_and_not_only_their_keepers():
         running.signal(signal.SIGUSR1)
         running.wait_for_output("got USR1", count=2)
         running.signal_rank(1, signal.SIGKILL)
-        keeper = Path(f"/proc/{running.rank_pid(2)}/stat").read_text().split()[3]
-        os.kill(int(keeper), signal.SIGTERM)
+        parent = Path(f"/proc/{running.rank_pid(2)}/stat").read_text().split()[3]
+        os.kill(int(parent), signal.SIGTERM)
         job = running.wait()
     assert job.returncode == 0 and job.stdout.count("got USR1") == 2, job
     assert "rank 1 was killed by signal 9" in job.stderr, job
     assert "rank 2 was killed by signal 15" in job.stderr, job
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ("", "^cma,knem,xpmem"),
+        ("^tcp,cma", "^tcp,cma,knem,xpmem"),
+        ("rc,sm,knem", "rc,posix,sysv"),
+    ],
+)
+def test_ucx_keeps_the_users_transports_but_single_copy(given, expected):
+    plan = plan_job([], 2, env={"UCX_TLS": given}, resilient=True)
+    assert plan.command.env["UCX_TLS"] == expected
+
+
+def test_a_folder_that_is_not_writable_or_not_shared_is_explained(tmp_path):
+    folder = tmp_path / "absent" / "status"
+    with pytest.raises(LaunchError, match="writable directory"):
+        run_job(plan_job([], 2, resilient=True)._replace(status_folder=folder))
+    job = run_python(["-I", keeper.__file__, folder, 1, "true"])
+    assert job.returncode == 1 and "all of its nodes share" in job.stderr, job
 
 
 def test_in_a_plain_launch_reports_do_nothing(monkeypatch, tmp_path):
