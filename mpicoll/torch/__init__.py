@@ -48,6 +48,8 @@ def init_process_group(
             BACKEND, store=store or _NO_STORE, rank=own.rank, world_size=own.size, pg_options=own
         )
     except BaseException:
+        if dist.is_initialized():
+            dist.destroy_process_group()
         own.close()
         raise
     finally:

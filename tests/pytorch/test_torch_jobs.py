@@ -35,6 +35,10 @@ def test_start_destroy_and_start_again_with_no_address_or_variable():
             init_process_group("gloo")
         with raises(ValueError, "timeout"):
             init_process_group(timeout=-1)
+        os.environ["TORCH_DIST_INIT_BARRIER"] = "1"
+        with raises(RuntimeError, "store="):
+            init_process_group()
+        del os.environ["TORCH_DIST_INIT_BARRIER"]
 
         init_process_group(timeout=timedelta(seconds=500))
         world = mpicoll.init()
