@@ -16,6 +16,7 @@ from mpicoll.errors import (
     PeerError,
 )
 from mpicoll.group import Group
+from mpicoll.history import CallRecord
 from mpicoll.launch.signals import watch_signals
 from mpicoll.work import Work, wait_all
 from mpicoll.world import declare_groups, from_mpi, get_group, has_group, init
@@ -28,6 +29,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "ANY_SOURCE",
+    "CallRecord",
     "CollectiveError",
     "CollectiveTimeout",
     "Dummy",

@@ -25,6 +25,7 @@ class Cause(NamedTuple):
     ranks: tuple[int, ...]
     is_timeout: bool = False
     is_unreachable: bool = False
+    details: str = ""  # lines on where the ranks stand
 
     @classmethod
     def fault_of(cls, rank: int, deed: str) -> Cause:
@@ -48,4 +49,6 @@ class Cause(NamedTuple):
         if self.is_fault_of(rank):
             return GroupClosedError(f"{context}: {self.text}. {state}", self.ranks)
         error_type = CollectiveTimeout if self.is_timeout else PeerError
-        return error_type(f"{context}: {self.text}. {self.remedy}. {state}", self.ranks)
+        return error_type(
+            f"{context}: {self.text}. {self.remedy}. {state}{self.details}", self.ranks
+        )

@@ -17,6 +17,7 @@ from mpicoll.roster import Roster
 from mpicoll.transports.interface import peers_of
 from mpicoll.transports.mpi.link import CONTROL_TAG, Link
 from mpicoll.transports.mpi.post import Post
+from mpicoll.whereabouts import Informant, Whereabouts
 
 
 class Goodbye(NamedTuple):
@@ -29,12 +30,13 @@ class Goodbye(NamedTuple):
 
 
 class Question(NamedTuple):
-    number: int  # of the collective in which the asker waits
+    number: int  # of the collective in which the asker waits; 0 for a message
 
 
 class Answer(NamedTuple):
     number: int  # from the question
     entered: int  # how many collectives the answering rank has issued
+    whereabouts: Whereabouts
 
 
 @dataclass
@@ -46,14 +48,14 @@ class Ledger:
 
 
 class Control:
-    def __init__(self, link: Link, roster: Roster) -> None:
+    def __init__(self, link: Link, roster: Roster, informant: Informant) -> None:
         self.rank, self.size = link.rank, link.size
         self.peers = peers_of(link.rank, link.size)
-        self.link, self.roster = link, roster
+        self.link, self.roster, self.informant = link, roster, informant
         self.ledger = Ledger()
         self.milestone = 0
         self.goodbyes: dict[int, Goodbye] = {}  # in the order of arrival
-        self.answers: dict[int, Answer] = {}
+        self.answers: dict[int, dict[int, Answer]] = {}  # by the question's number, then by rank
         self.lowest_asker: dict[int, int] = {}  # of the latest collective that was asked about
         self.own_goodbye: Goodbye | None = None
         self._post = Post(link, CONTROL_TAG)
@@ -69,7 +71,8 @@ class Control:
         return set(self.peers) - self.goodbyes.keys()
 
     def ask(self, number: int) -> None:
-        self.answers = {}
+        self.answers = {n: said for n, said in self.answers.items() if 0 in (n, number)}
+        self.answers[number] = {}
         self._post.send(Question(number), self.present - self.roster.known_dead())
 
     def say_goodbye(self, completed: int, cause: Cause | None, manner: str) -> None:
@@ -88,11 +91,13 @@ class Control:
         if isinstance(record, Goodbye):
             self.goodbyes[peer] = record
         elif isinstance(record, Answer):
-            self.answers[peer] = record
+            self.answers.get(record.number, {})[peer] = record
         elif isinstance(record, Question) and self.own_goodbye is None:
-            lowest = min(peer, self.lowest_asker.get(record.number, peer))
-            self.lowest_asker = {record.number: lowest}
-            self._post.send(Answer(record.number, entered), [peer])
+            number = record.number
+            if number:
+                self.lowest_asker = {number: min(peer, self.lowest_asker.get(number, peer))}
+            whereabouts = self.informant.tell(is_late=not number or entered < number)
+            self._post.send(Answer(number, entered, whereabouts), [peer])
 
     def strands(self, peer: int, transfer: Transfer) -> bool:
         """Whether this peer has left without doing its half of the transfer."""

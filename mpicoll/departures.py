@@ -11,7 +11,7 @@ from threading import Lock, get_ident
 from mpi4py import MPI
 
 from mpicoll import progress, settings
-from mpicoll.errors import CollectiveError, name_ranks
+from mpicoll.errors import CollectiveError, logger, name_ranks
 from mpicoll.launch import exits
 from mpicoll.launch.resilience import is_resilient
 from mpicoll.member import Member
@@ -169,10 +169,14 @@ def _only_lost_ranks_remain() -> bool:
 def _end_job_for(member: Member, limit: float) -> None:
     schedule, control = member.schedule, member.control
     state = f"broke when {schedule.cause.text}" if schedule.cause else "has lost a rank"
-    sys.stderr.write(
-        f"mpicoll: rank {control.rank} is ending the job. Group {schedule.group!r} {state}, and "
-        f"{limit:g} s after this rank's exit there is still no word from "
-        f"{name_ranks(control.present)}. MPICOLL_EXIT_TIMEOUT sets this limit.\n"
+    logger.error(
+        "mpicoll: rank %d is ending the job. Group %r %s, and %g s after this rank's exit there is "
+        "still no word from %s. MPICOLL_EXIT_TIMEOUT sets this limit.",
+        control.rank,
+        schedule.group,
+        state,
+        limit,
+        name_ranks(control.present),
     )
     exits.end_job()
 

@@ -26,6 +26,7 @@ from mpicoll.call import (
 )
 from mpicoll.cause import Cause
 from mpicoll.errors import in_context, name_call
+from mpicoll.history import CallRecord
 from mpicoll.launch.signals import stop_was_requested, warn_once_if_unwatched
 from mpicoll.recipe import Recipe, checked_ranks
 from mpicoll.work import Work
@@ -88,6 +89,10 @@ class Group(ABC):
     @label.setter
     @abstractmethod
     def label(self, text: str) -> None: ...
+
+    @abstractmethod
+    def history(self) -> list[CallRecord]:
+        """This rank's last 64 calls, oldest first. It does not communicate."""
 
     @abstractmethod
     def close(self) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from mpi4py import MPI
@@ -23,6 +24,7 @@ from mpicoll.errors import GroupClosedError, MismatchError, Refusal, in_context,
 from mpicoll.gpu.device import DeviceChoice, NoGpu
 from mpicoll.gpu_shortcut import GpuShortcut
 from mpicoll.group import Group
+from mpicoll.history import CallRecord, Recorder
 from mpicoll.many_shortcut import ManyShortcut
 from mpicoll.member import Member
 from mpicoll.operation import Operation
@@ -33,7 +35,10 @@ from mpicoll.schedule import Schedule
 from mpicoll.shortcut import Shortcut
 from mpicoll.step import failing
 from mpicoll.succession import Expelled
+from mpicoll.trace.writer import Tracer, tracer_for
+from mpicoll.transports.interface import BlockingCall
 from mpicoll.transports.mpi.transport import MpiTransport
+from mpicoll.whereabouts import Informant
 from mpicoll.work import Work
 
 _STARTERS: dict[Kind, Starter] = {
@@ -61,28 +66,62 @@ class MpiGroup(Group):
         self.transport = meeting.name
 
         self._choice = choice
-        control = Control(footing.control_link, roster)
+        self._fast_path = meeting.fast_path
+        self._recorder = self._new_recorder()
+        control = Control(footing.control_link, roster, Informant(name, self._recorder))
         router = Router(name, MpiTransport(link), choice, footing.gpu_policy, self.world_ranks)
         agreement = self._agreement = Agreement(name, meeting, router)
         schedule = self._schedule = Schedule(name, control, meeting, timeout, router.abort)
         self._messenger = Messenger(name, router, control.ledger)
 
         # A blocking call tries the fast path for host arrays, then that for GPU arrays.
-        self._gpu_shortcut = GpuShortcut(agreement, router, schedule, super()._call)
+        self._gpu_shortcut = GpuShortcut(agreement, router, schedule, self._take_general_path)
         self._shortcut = Shortcut(agreement, schedule, self._gpu_shortcut.call)
         self._many_shortcut = ManyShortcut(agreement, schedule)
-        self._fast_path = meeting.fast_path
         self.label = ""
-        if self._fast_path is not None:
-            self._fast_path.bind(
-                OP_CODES, waiting_threads, self._gpu_shortcut.call, self._resume, schedule.interrupt
-            )
-        self._call = (self._fast_path or self._shortcut).call  # type: ignore[method-assign]
+        self._call = self._blocking_call()  # type: ignore[method-assign]
         self._member = Member(schedule, control, footing)
         self._is_given_up = False  # by the program itself, and not only broken by a failure
         departures.join(self._member)
         for follow in on_creation:
             follow(self)
+
+    def _new_recorder(self) -> Recorder:
+        if folder := settings.trace_folder():
+            job = MPI.COMM_WORLD
+            return tracer_for(folder, job.rank, job.size, self.name, self.world_ranks)
+        return Recorder(self._fast_path.journal) if self._fast_path else Recorder()
+
+    def _blocking_call(self) -> BlockingCall:
+        native = self._fast_path
+        if native is None:
+            return self._recorded(self._shortcut.call)
+        # The native module records the calls that it finishes, but cannot trace them.
+        is_traced = isinstance(self._recorder, Tracer)
+        general: BlockingCall = self._gpu_shortcut.call
+        resume: BlockingCall = self._resume
+        if not is_traced:
+            general, resume = self._recorded(general), self._recorded(resume, is_counted=True)
+        native.bind(OP_CODES, waiting_threads, general, resume, self._schedule.interrupt)
+        return self._recorded(native.call) if is_traced else native.call
+
+    def _recorded(self, path: BlockingCall, *, is_counted: bool = False) -> BlockingCall:
+        schedule, begin, end = self._schedule, self._recorder.begin, self._recorder.end
+
+        def call(kind: Kind, x: Any, out: Any, op: Any, root: Any) -> Any:
+            entry = begin(schedule.issued + (not is_counted), kind, x, out, op, root)
+            try:
+                result = path(kind, x, out, op, root)
+            except BaseException as error:
+                end(entry, error)
+                raise
+            end(entry, None)
+            return result
+
+        return call
+
+    def history(self) -> list[CallRecord]:
+        return self._recorder.history()
 
     @property
     def device(self) -> int | None:
@@ -117,8 +156,9 @@ class MpiGroup(Group):
     @label.setter
     def label(self, text: str) -> None:
         self._label = self._shortcut.label = self._gpu_shortcut.label = Label.checked(text)
+        self._recorder.label = text
         if self._fast_path is not None:
-            self._fast_path.label_key = self._label.key
+            self._fast_path.label_key, self._fast_path.label = self._label.key, str(text)
 
     @property
     def _milestone(self) -> int:
@@ -164,18 +204,31 @@ class MpiGroup(Group):
         return operation
 
     def _submit(self, call: Call) -> Work:
-        operation = self._operation(call)
-        progress.inside(self._schedule, self._schedule.submit, operation)
+        entry = self._recorder.begin_call(self._schedule.issued, call)
+        try:
+            operation = self._operation(call)
+            operation.on_end = partial(self._recorder.end, entry)
+            progress.inside(self._schedule, self._schedule.submit, operation)
+        except BaseException as error:
+            self._recorder.end(entry, error)
+            raise
         progress.background.notify()
         return Work(operation)
 
     def _run(self, call: Call) -> Any:
-        if (
-            call.kind in FUSED
-            and (result := self._many_shortcut.run(call, self._label)) is not None
-        ):
-            return result
-        return self._schedule.complete(self._operation(call))
+        entry = self._recorder.begin_call(self._schedule.issued, call)
+        try:
+            result = self._many_shortcut.run(call, self._label) if call.kind in FUSED else None
+            if result is None:
+                result = self._schedule.complete(self._operation(call))
+        except BaseException as error:
+            self._recorder.end(entry, error)
+            raise
+        self._recorder.end(entry, None)
+        return result
+
+    def _take_general_path(self, kind: Kind, x: Any, out: Any, op: Any, root: Any) -> Any:
+        return self._schedule.complete(self._operation(Call(kind, x, out, op, root)))
 
     def _resume(self, kind: Kind, x: Any, out: Any, op: Any, root: Any) -> Any:
         """Takes over a step that the fast path has posted."""

@@ -43,7 +43,8 @@ class Transfer:
 class Operation:
     __slots__ = (
         *("kind", "program", "runner", "transfers", "number", "started", "timeout", "warned"),
-        *("done", "result", "error", "callbacks", "dropped", "works", "launched"),
+        *("done", "result", "error", "callbacks", "dropped", "works", "launched", "on_end"),
+        "__weakref__",
     )
 
     def __init__(
@@ -63,7 +64,13 @@ class Operation:
         self.result: Any = None
         self.error: BaseException | None = None
         self.callbacks: list[Callable[[], object]] = []
+        self.on_end: Callable[[BaseException | None], None] | None = None  # under the lock
         self.dropped = False  # nobody is left to see its outcome
+
+    def end(self, result: object, error: BaseException | None) -> None:
+        if self.on_end is not None:
+            self.on_end(error)
+        self.result, self.error, self.done = result, error, True
 
     def drop(self) -> None:
         self.dropped = True

@@ -58,7 +58,7 @@ def _awaiting_explanation(failure: MPI.Exception) -> Program[None]:
 
 class _NoFastPath:
     direct = busy = False
-    direct_calls = 0
+    issued = 0
 
 
 class Schedule:
@@ -89,7 +89,6 @@ class Schedule:
         self._collectives: deque[Operation] = deque()
         self._launched = 0  # how many of those, from the first, only wait for the device
         self._messages: dict[Operation, None] = {}
-        self._scheduled = 0
         self._unqueued = False  # a collective is counted, but in no queue
         self._listen_at = self._watch_at = 0.0
         self._fast_path.direct = True
@@ -105,8 +104,8 @@ class Schedule:
         return self.cause is not None and self.cause.is_fault_of(self._control.rank)
 
     @property
-    def _issued(self) -> int:
-        return self._scheduled + self._fast_path.direct_calls
+    def issued(self) -> int:
+        return self._fast_path.issued
 
     def count_calls(self) -> tuple[int, Counter[tuple[int, int]], Counter[tuple[int | None, int]]]:
         """Collectives, sends and receives so far, done or pending; the last two by peer and tag."""
@@ -120,7 +119,7 @@ class Schedule:
             waiting = Counter(
                 (t.peer, t.tag) for t in transfers if t.index is None and not t.matched
             )
-            return self._issued, sends, waiting + receives
+            return self.issued, sends, waiting + receives
 
     def check_process(self, kind: Kind) -> None:
         if self.is_forked:
@@ -161,9 +160,9 @@ class Schedule:
                     self._messages[operation] = None
                 else:
                     self._fast_path.direct = False
-                    operation.number = self._issued + (not resumed)
+                    operation.number = self.issued + (not resumed)
                     # No call comes between these two, so no signal leaves it counted but unqueued.
-                    self._scheduled += not resumed
+                    self._fast_path.issued += not resumed
                     self._collectives.append(operation)
                     self._unqueued = False
                 if operation.number == 0 or len(self._collectives) == self._launched + 1:
@@ -205,7 +204,7 @@ class Schedule:
             waiting_threads.add(thread)
             with self.lock:
                 self._unqueued = True
-                self._scheduled += 1
+                self._fast_path.issued += 1
                 rest = self._poll_briefly(program, reads_peers_memory)
                 if rest is None:
                     self._unqueued = False
@@ -235,7 +234,7 @@ class Schedule:
         except (Refusal, MPI.Exception, MemoryError, TransportFailure) as error:
             return failing(error)
         if reads_peers_memory:
-            self._control.poll(self._issued)  # as in _poll
+            self._control.poll(self.issued)  # as in _poll
         elif (now := monotonic()) > self._listen_at:
             self._listen_if_due(now)
         # A spent program ends at once, after the queue's look at who has left.
@@ -285,7 +284,7 @@ class Schedule:
             return True
         # A peer that gave this call up may have changed its buffer while MPI still read it. It said
         # goodbye first, perhaps since the last look, so this one cannot wait until it is due.
-        self._control.poll(self._issued)
+        self._control.poll(self.issued)
         if self.abort_requested:
             self._break(self._aborted())
         elif self._control.goodbyes and (cause := self._watch.departure(operation)):
@@ -310,7 +309,7 @@ class Schedule:
         return any(has_work) or bool(operation.number and self._launched)
 
     def _finish(self, operation: Operation, result: object, error: BaseException | None) -> None:
-        operation.result, operation.error, operation.done = result, error, True
+        operation.end(result, error)
         if operation.number:
             self._collectives.popleft()
             self._launched -= operation.launched
@@ -328,7 +327,7 @@ class Schedule:
     def _listen_if_due(self, now: float) -> None:
         if now > self._listen_at:
             self._listen_at = now + _WATCH_SECONDS
-            self._control.poll(self._issued)
+            self._control.poll(self.issued)
 
     def listen(self) -> None:
         with self.lock:
@@ -354,7 +353,7 @@ class Schedule:
     def _catch_up(self) -> None:
         # MPI may take in one message a poll, and a goodbye comes behind its sender's others.
         for _ in range(_POLLS_TO_CATCH_UP):
-            self._control.poll(self._issued)
+            self._control.poll(self.issued)
         causes = [bye.cause for bye in self._control.goodbyes.values() if bye.cause]
         if causes and self.ended is None:
             self._break(causes[0])
@@ -433,7 +432,7 @@ class Schedule:
         self._meeting.release()
         unfinished = len(self._collectives) or self._unqueued or self._fast_path.busy
         with suppress(MPI.Exception):
-            self._control.say_goodbye(self._issued - unfinished, cause, "failed")
+            self._control.say_goodbye(self.issued - unfinished, cause, "failed")
         self.abort_transports()
         self._fail_pending()
 
@@ -469,7 +468,7 @@ class Schedule:
             if self.ended is None and self.is_idle:
                 self._end(f"it is closed. {REBUILD}")
                 self._meeting.release()
-                self._control.say_goodbye(self._issued, None, manner)
+                self._control.say_goodbye(self.issued, None, manner)
             return self.ended is not None
 
     def disown(self) -> None:

@@ -79,6 +79,10 @@ def checked_device(index: object) -> int | None:
     return int(index)
 
 
+def trace_folder() -> str | None:
+    return os.environ.get("MPICOLL_TRACE") or None
+
+
 def warn_after() -> float:
     return _seconds_from("MPICOLL_WARN_AFTER", 60) or math.inf
 

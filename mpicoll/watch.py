@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import dataclass
+from weakref import ref
 
 from mpicoll.cause import Cause
 from mpicoll.control import Control
 from mpicoll.errors import logger, name_call, name_ranks
 from mpicoll.operation import Operation, Transfer
 from mpicoll.transports.interface import Meeting
+from mpicoll.whereabouts import Whereabouts, summarise
 
 # How long ranks get to say where they are. Silence is not death: a rank may be holding the GIL.
 _ROLL_CALL_SECONDS = 0.75
@@ -23,10 +25,12 @@ _PULSE_SECONDS = 0.1
 _LATE_REMEDY = (
     "Look there for a skipped call or a hang; if the work is only slow, raise group.timeout"
 )
+_SLOW_REMEDY = "Check the network and the order of calls across groups, or raise group.timeout"
 
 
 @dataclass
 class _RollCall:
+    operation: ref[Operation]  # weakly, as it holds arrays
     number: int
     ends: float
     is_final: bool  # for the deadline, not the warning
@@ -40,6 +44,7 @@ class Watch:
         self._warn_after = warn_after
         self._stagger = _STAGGER_SECONDS * math.log2(control.rank + 1)
         self._roll_call: _RollCall | None = None
+        self._message_roll_call: _RollCall | None = None
         self._pulse_at = 0.0
 
     def vanished(self, oldest: Operation, now: float) -> set[int]:
@@ -106,9 +111,15 @@ class Watch:
             return None
         awaited = [transfer.peer for transfer in operation.transfers if not transfer.finished]
         late = self._control.peers if None in awaited else [p for p in awaited if p is not None]
-        if expired:
-            return self._timeout(operation, set(late), "did not complete")
-        self._warn(operation, set(late), waited)
+        if not expired:
+            self._warn(operation, set(late), waited)
+            return None
+        roll_call = self._message_roll_call
+        asker = roll_call and roll_call.operation()
+        if roll_call is None or not asker or asker.done:
+            self._message_roll_call = self._ask(operation, now, is_final=True)
+        elif asker is operation and self._is_over(roll_call, now):
+            return self._timeout(operation, roll_call, set(late), "did not complete")
         return None
 
     def late_collective(
@@ -117,15 +128,15 @@ class Watch:
         """Watches the collective at the head of the queue. `expired` is any queued one that is
         past its deadline."""
         control, roll_call = self._control, self._roll_call
-        if roll_call is not None and roll_call.number != operation.number:
+        if roll_call is not None and roll_call.operation() is not operation:
             roll_call = self._roll_call = None
         if expired is not None:
-            if behind := self._meeting.behind():
-                return self._timeout(expired, behind, "did not enter or finish")
             if roll_call is None or not roll_call.is_final:
-                self._ask(operation, now, is_final=True)
-            elif (late := self._absent(roll_call, now)) is not None:
-                return self._timeout(expired, late, "did not enter or finish")
+                self._roll_call = self._ask(operation, now, is_final=True)
+            elif self._is_over(roll_call, now):
+                late = self._late(roll_call)
+                if late or now > roll_call.ends:
+                    return self._timeout(expired, roll_call, late, "did not enter or finish")
             return None
 
         waited = now - operation.started
@@ -135,40 +146,55 @@ class Watch:
         if asker is not None and (roll_call is None or asker < control.rank):
             operation.warned = True
         elif roll_call is None:
-            self._ask(operation, now, is_final=False)
+            self._roll_call = self._ask(operation, now, is_final=False)
         elif now > roll_call.ends:
-            self._warn(operation, self._meeting.behind() or self._absent(roll_call, now), waited)
+            late = self._late(roll_call)
+            self._warn(operation, late, waited, self._details(roll_call, late))
         return None
 
-    def _ask(self, operation: Operation, now: float, *, is_final: bool) -> None:
-        self._roll_call = _RollCall(operation.number, now + _ROLL_CALL_SECONDS, is_final)
+    def _ask(self, operation: Operation, now: float, *, is_final: bool) -> _RollCall:
         self._control.ask(operation.number)
+        return _RollCall(ref(operation), operation.number, now + _ROLL_CALL_SECONDS, is_final)
 
-    def _absent(self, roll_call: _RollCall, now: float) -> list[int] | None:
-        """The ranks not known to have entered the call; None while more may answer."""
+    def _is_over(self, roll_call: _RollCall, now: float) -> bool:
+        answers = self._control.answers[roll_call.number]
+        return now > roll_call.ends or self._control.present <= answers.keys()
+
+    def _late(self, roll_call: _RollCall) -> list[int]:
+        """The ranks that are seen to be behind, or else not known to have entered the call."""
         control, number = self._control, roll_call.number
-        reached = {p: a.entered for p, a in control.answers.items() if a.number == number}
+        reached = {peer: answer.entered for peer, answer in control.answers[number].items()}
         reached.update((peer, bye.completed) for peer, bye in control.goodbyes.items())
-        absent = [peer for peer in control.peers if reached.get(peer, 0) < number]
-        all_answered = len(reached) == control.size - 1
-        return absent if now > roll_call.ends or (absent and all_answered) else None
+        return self._meeting.behind() or [p for p in control.peers if reached.get(p, 0) < number]
 
-    def _timeout(self, operation: Operation, late: Iterable[int], failing: str) -> Cause:
-        ranks = tuple(late)
+    def _details(self, roll_call: _RollCall, late: Collection[int]) -> str:
+        control = self._control
+        said: dict[int, Whereabouts | None] = dict.fromkeys(control.present)
+        for peer, answer in control.answers[roll_call.number].items():
+            said[peer] = answer.whereabouts
+        said[control.rank] = control.informant.tell(is_late=False)
+        return summarise(said, set(late))
+
+    def _timeout(
+        self, operation: Operation, roll_call: _RollCall, late: Collection[int], failing: str
+    ) -> Cause:
         limit = f"{operation.kind} within {operation.timeout:g} s"
-        if ranks:
-            return Cause(f"{name_ranks(ranks)} {failing} {limit}", _LATE_REMEDY, ranks, True)
-        remedy = "Check the network and the order of calls across groups, or raise group.timeout"
-        return Cause(f"no rank is missing, but they did not finish {limit}", remedy, (), True)
+        text, remedy = f"{name_ranks(late)} {failing} {limit}", _LATE_REMEDY
+        if not late:
+            text, remedy = f"no rank is missing, but they did not finish {limit}", _SLOW_REMEDY
+        return Cause(text, remedy, tuple(late), True, details=self._details(roll_call, late))
 
-    def _warn(self, operation: Operation, late: Iterable[int] | None, waited: float) -> None:
+    def _warn(
+        self, operation: Operation, late: Collection[int], waited: float, details: str = ""
+    ) -> None:
         operation.warned = True
         limit = "no limit" if operation.timeout is None else f"a limit of {operation.timeout:g} s"
         logger.warning(
-            "mpicoll: %s: rank %d has waited %.0f s for %s, and goes on waiting with %s",
+            "mpicoll: %s: rank %d has waited %.0f s for %s, and goes on waiting with %s%s",
             name_call(str(operation.kind), self._group),
             self._control.rank,
             waited,
             name_ranks(late) if late else "the data to arrive",
             limit,
+            details,
         )

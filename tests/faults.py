@@ -29,7 +29,7 @@ from faults import LARGE, announce, die, hang, once_waiting, raises, wait_for
 """
 
 
-def run(source, *args, ranks, env=None, flags=(), resilient=False):
+def run(source, *args, ranks, env=None, flags=(), resilient=False, timeout=60):
     """Run `source` after IMPORTS, and return the Job. With `ranks=None` there is no launcher."""
     import jobs  # It imports pytest, which would slow the start of every rank.
 
@@ -45,17 +45,19 @@ def run(source, *args, ranks, env=None, flags=(), resilient=False):
         }
         if ranks is None:
             return jobs.run_python([*flags, script, *args], env=env)
-        job = jobs.run_job([*flags, script, *args], ranks=ranks, env=env, resilient=resilient)
+        job = jobs.run_job(
+            [*flags, script, *args], ranks=ranks, env=env, resilient=resilient, timeout=timeout
+        )
     return dataclasses.replace(job, stderr=LAUNCHER_NOISE.sub("", job.stderr))
 
 
-def check(source, *args, ranks, env=None, lost=None):
+def check(source, *args, ranks, env=None, lost=None, timeout=60):
     """As `run`, for a script with assertions of its own, whose end every rank has to reach.
 
     With `lost`, the job is resilient, and that many ranks must not reach it.
     """
     source = textwrap.dedent(source) + "\nprint('<finished>')\n"
-    job = run(source, *args, ranks=ranks, env=env, resilient=lost is not None)
+    job = run(source, *args, ranks=ranks, env=env, resilient=lost is not None, timeout=timeout)
     size = sum(ranks) if isinstance(ranks, tuple) else ranks or 1
     assert job.returncode == 0, job
     assert job.stdout.count("<finished>") == size - (lost or 0), job

@@ -25,13 +25,15 @@ class FastPath(Protocol):
 
     direct: bool  # whether it may: nothing is queued, and the group is open
     label_key: int
+    label: str
+    issued: int  # the group's collectives so far, on whichever path
 
     @property
     def busy(self) -> bool:
         """Whether a step has begun and not ended."""
 
-    @property
-    def direct_calls(self) -> int: ...
+    def journal(self) -> list[tuple[int, int, Any, Any, int, int, str, float]]:
+        """The last calls that it finished."""
 
     def bind(
         self,

@@ -11,6 +11,7 @@ from mpicoll import names
 from mpicoll.call import Call
 from mpicoll.cause import Cause
 from mpicoll.group import Group
+from mpicoll.history import CallRecord
 from mpicoll.recipe import Recipe
 from mpicoll.work import Work
 
@@ -94,6 +95,9 @@ class Wrapper(Group):
     def _milestone(self, value: int) -> None:
         for child in self._children:
             child._milestone = value
+
+    def history(self) -> list[CallRecord]:
+        return self._first.history()
 
     def _submit(self, call: Call) -> Work:
         return self._first._submit(call)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from threading import Lock, get_ident
 from time import monotonic
 from typing import TYPE_CHECKING, Any
@@ -16,6 +17,7 @@ from mpicoll.errors import GroupClosedError, Refusal, in_context, name_call, quo
 from mpicoll.gpu.device import DeviceChoice, NoGpu
 from mpicoll.gpu.work import landed
 from mpicoll.group import Group
+from mpicoll.history import CallRecord, Recorder
 from mpicoll.operation import Operation
 from mpicoll.recipe import Recipe
 from mpicoll.step import Program, failing
@@ -80,7 +82,7 @@ class _Desk:
         return operation.done
 
     def _finish(self, operation: Operation, result: object, error: Exception | None) -> None:
-        operation.result, operation.error, operation.done = result, error, True
+        operation.end(result, error)
         self.pending.remove(operation)
         if not self.pending:
             progress.busy_runners.pop(self, None)
@@ -110,11 +112,13 @@ class Dummy(Group):
         self.name = names.checked(name)
         self.rank, self.size, self.local_rank, self.local_size = 0, 1, 0, 1
         self.world_ranks, self.transport, self._milestone = (0,), "dummy", 0
+        self._recorder = Recorder()
         self.timeout, self.label = timeout, ""
         self._choice = DeviceChoice(None, 0)
         self._agreement, self._pigeonholes = SoleAgreement(name), Pigeonholes(name)
         self._desk = _Desk(name)
         self._may_shrink = True
+        self._collectives = 0
 
     @property
     def device(self) -> int | None:
@@ -149,6 +153,10 @@ class Dummy(Group):
     @label.setter
     def label(self, text: str) -> None:
         self._label = Label.checked(text)
+        self._recorder.label = text
+
+    def history(self) -> list[CallRecord]:
+        return self._recorder.history()
 
     def _check_open(self, kind: Kind) -> None:
         desk = self._desk
@@ -159,6 +167,8 @@ class Dummy(Group):
     def _submit(self, call: Call) -> Work:
         self._check_open(call.kind)
         progress.refuse_reentry()
+        entry = self._recorder.begin_call(self._collectives, call)
+        self._collectives += call.kind not in POINT_TO_POINT
         arrays, outgoing = Arrays(self._choice), Arrays(self._choice)
         try:
             if call.kind in POINT_TO_POINT:
@@ -171,6 +181,7 @@ class Dummy(Group):
                 raise
             program = failing(Refusal(in_context(fault, name_call(str(call.kind), self.name))))
         operation = Operation(call.kind, _to_the_end(program, (arrays, outgoing)), self._desk)
+        operation.on_end = partial(self._recorder.end, entry)
         operation.started, operation.timeout = monotonic(), self._timeout
         progress.inside(self._desk, self._desk.submit, operation)
         return Work(operation)

@@ -13,10 +13,13 @@ from mpicoll.call import POINT_TO_POINT, Call, Kind
 from mpicoll.cause import Cause
 from mpicoll.errors import GroupClosedError, shorten
 from mpicoll.group import Group
+from mpicoll.history import LENGTH, CallRecord
 from mpicoll.progress import refuse_reentry, waiting_threads
 from mpicoll.recipe import Recipe
 from mpicoll.work import RelayedWork, Work
 from mpicoll.wrappers.base import Wrapper, checked_group, make_from_each
+
+_MADE_ON_ALL = frozenset(map(str, (Kind.CONNECT, Kind.SPLIT, Kind.SPLIT_BY_NODE, Kind.DUP)))
 
 
 def _after(works: Sequence[Work], action: Callable[[], object]) -> None:
@@ -90,6 +93,25 @@ class RoundRobin(Wrapper):
 
     def _wrap(self, children: Sequence[Group]) -> Group:
         return RoundRobin(children)
+
+    def history(self) -> list[CallRecord]:
+        """Takes the turns back. A message is listed after its group's collective before it."""
+        stacks = {child: child.history() for child in self._children}
+        for stack in list(stacks.values())[1:]:
+            stack[:] = (call for call in stack if call.number is not None)
+        calls: list[CallRecord] = []
+        turn = self._turn
+        while any(stacks.values()):
+            turn = (turn - 1) % self._count
+            stack = stacks[self._children[turn]]
+            while stack and stack[-1].number is None:
+                calls.append(stack.pop())
+            if stack:
+                calls.append(latest := stack.pop())
+                for other in stacks.values() if latest.call in _MADE_ON_ALL else ():
+                    if other is not stack and other and other[-1].call == latest.call:
+                        other.pop()
+        return calls[:LENGTH][::-1]
 
     def _call(self, kind: Kind, x: Any, out: Any, op: Any, root: Any, /) -> Any:
         if self._pending:

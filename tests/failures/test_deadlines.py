@@ -77,8 +77,9 @@ def test_a_long_wait_warns_once_and_goes_on(ranks):
         ranks=ranks,
         env={"MPICOLL_WARN_AFTER": "0.5"},
     )
-    warnings = job.stderr.splitlines()
+    warnings = job.stderr.replace("\n  ", " ").splitlines()
     assert len(warnings) == 1, job
+    assert "rank 2: no call yet   at " in warnings[0], job
     assert "allreduce" in warnings[0] and "for rank 2," in warnings[0], job
 
 

@@ -18,13 +18,15 @@ class Channel:
 
     direct: bool
     label_key: int
+    label: str
+    issued: int
     @property
     def met(self) -> int:
         """After ELSEWHERE: the flags of all ranks."""
     @property
     def busy(self) -> bool: ...
-    @property
-    def direct_calls(self) -> int: ...
+    def journal(self) -> list[tuple[int, int, Any, Any, int, int, str, float]]:
+        """The last that `call` finished: number, kind, dtype, shape, op code, root, label, time."""
     def __new__(cls, descriptor: int, rank: int, size: int, crowded: bool, /) -> Channel:
         """Maps the segment. If `crowded`, with more ranks than cores, waits never spin."""
     def bind(

@@ -14,6 +14,7 @@
 #include <numpy/arrayobject.h>
 
 #include "channel.h"
+#include "journal.h"
 
 #if NPY_ABI_VERSION < 0x02000000
 #define PyDataType_ELSIZE(dtype) ((dtype)->elsize)
@@ -28,10 +29,13 @@ typedef struct {
     char busy;            /* a step has begun and not ended */
     char is_over;         /* it has ended, but counts as busy until `advance` has said so */
     char polling;         /* some thread is in the segment without the GIL */
-    unsigned long long label_key, direct_calls;
+    unsigned long long label_key;
+    unsigned long long issued; /* the group's collectives so far, on whichever path */
+    PyObject *label;
     PyObject *op_codes;        /* dict: name to enum op */
     PyObject *waiting_threads; /* set of the threads that are inside a wait */
     PyObject *general, *resume, *interrupted;
+    struct journal journal;
 } Channel;
 
 /* NumPy has no number for a tensor's bfloat16, and does not use this one. */

@@ -76,6 +76,8 @@ static PyObject *prepare(Channel *self, const struct arguments *args)
     step->call_key = call_key(self->label_key, (int)kind, (int)op, (int)root);
     step->data_key = step->flags = step->block = 0;
     step->source = step->target = NULL;
+    struct entry *entry = journal_draft(&self->journal);
+    entry->kind = (int)kind, entry->op = (int)op, entry->root = (int)root, entry->type_number = -1;
     if (movement == BARRIER)
         return Py_NewRef(Py_None);
 
@@ -105,6 +107,8 @@ static PyObject *prepare(Channel *self, const struct arguments *args)
         (is_reduction(movement) &&
          !reducer_find(&step->reducer, (enum element)dtype->element, (enum op)op)))
         return NULL;
+    entry_describe(entry, piece->type_number, has_x ? in_stack : out_stack, piece->shape,
+                   piece->ndim);
     step->flags = HOST;
     step->data_key = data_key(dtype->key, piece->shape, piece->ndim);
     step->block = bytes_of(piece);
@@ -202,8 +206,10 @@ static bool is_number(PyObject *x)
 static PyObject *complete(Channel *self, const struct arguments *args, PyObject *result)
 {
     self->busy = true;
-    self->direct_calls++;
+    self->issued++;
     channel_begin(&self->channel);
+    /* Now, while the post is on its way to the other ranks. */
+    entry_stamp(journal_draft(&self->journal), self->issued, self->label);
     enum status status = run_briefly(self);
     if (status == NEEDS_TARGET) {
         self->polling = true; /* so that the segment stays, should torch let go of the GIL */
@@ -215,6 +221,7 @@ static PyObject *complete(Channel *self, const struct arguments *args, PyObject 
         }
     }
     if (status == DONE) {
+        journal_keep(&self->journal);
         self->busy = false;
         return result;
     }

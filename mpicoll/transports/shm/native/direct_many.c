@@ -76,7 +76,7 @@ PyObject *direct_call_many(Channel *self, PyObject *args)
     if (!self->general || !may_start(self))
         Py_RETURN_FALSE;
     self->busy = true;
-    self->direct_calls++;
+    self->issued++;
     Py_ssize_t number = run_steps(self, &call);
     if (number == PyTuple_GET_SIZE(call.steps)) {
         self->busy = false;

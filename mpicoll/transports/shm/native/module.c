@@ -147,6 +147,8 @@ static void Channel_dealloc(Channel *self)
     PyObject_GC_UnTrack(self);
     Py_DECREF(Channel_release(self, NULL));
     channel_detach(&self->channel);
+    journal_clear(&self->journal);
+    Py_XDECREF(self->label);
     Py_XDECREF(self->op_codes);
     Py_XDECREF(self->waiting_threads);
     Py_XDECREF(self->general);
@@ -290,6 +292,12 @@ static PyObject *Channel_mark_broken(Channel *self, PyObject *unused)
     Py_RETURN_NONE;
 }
 
+static PyObject *Channel_journal(Channel *self, PyObject *unused)
+{
+    (void)unused;
+    return journal_read(&self->journal);
+}
+
 #define METHOD(name, function, flags) {name, (PyCFunction)(void (*)(void))function, flags, NULL}
 
 static PyMethodDef Channel_methods[] = {
@@ -298,6 +306,7 @@ static PyMethodDef Channel_methods[] = {
     METHOD("bind", Channel_bind, METH_VARARGS),
     METHOD("begin", Channel_begin, METH_VARARGS),
     METHOD("advance", Channel_advance, METH_NOARGS),
+    METHOD("journal", Channel_journal, METH_NOARGS),
     METHOD("note", Channel_note, METH_NOARGS),
     METHOD("provide", Channel_provide, METH_VARARGS),
     METHOD("is_behind", Channel_is_behind, METH_VARARGS),
@@ -312,7 +321,8 @@ static PyMemberDef Channel_members[] = {
     {"busy", T_BOOL, offsetof(Channel, busy), READONLY, NULL},
     {"met", T_ULONGLONG, offsetof(Channel, channel.met), READONLY, NULL},
     {"label_key", T_ULONGLONG, offsetof(Channel, label_key), 0, NULL},
-    {"direct_calls", T_ULONGLONG, offsetof(Channel, direct_calls), READONLY, NULL},
+    {"label", T_OBJECT_EX, offsetof(Channel, label), 0, NULL},
+    {"issued", T_ULONGLONG, offsetof(Channel, issued), 0, NULL},
     {0},
 };
 
