@@ -91,7 +91,7 @@ def test_a_cancelled_job_saves_and_stays_cancelled(slurm):
     slurm.wait_until(slurm.is_idle, "the job did not end")
     job = batch.wait()
     assert "stopped at step 7" in job.stdout and "Requeueing" not in job.stdout, job
-    assert batch.describe()["JobState"] == "CANCELLED"
+    assert (batch.describe()["JobState"], job.returncode) == ("CANCELLED", 75), job
 
 
 def test_requeues_end_at_the_limit(slurm):
