@@ -137,6 +137,8 @@ def start(
     """
     if isinstance(ranks, bool) or not isinstance(ranks, numbers.Integral):
         raise TypeError(f"ranks must be the number of engines; got {ranks!r}")
+    if ranks < 1:
+        raise ValueError(f"ranks must be at least 1; got {ranks}")
     if isinstance(launcher_args, str):
         raise TypeError(f"launcher_args must be a list, such as {launcher_args.split()!r}")
     if address is not None:

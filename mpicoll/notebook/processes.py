@@ -21,7 +21,8 @@ from typing import IO, Any, TypeVar
 import zmq
 
 from mpicoll.errors import LaunchError
-from mpicoll.launch.mpiexec import MpiNotFoundError, launch_command, may_use_other_hosts
+from mpicoll.launch import mpiexec, srun
+from mpicoll.launch.job import choose_launcher
 from mpicoll.notebook import keeper
 from mpicoll.notebook.reports import GREETING, Place
 
@@ -69,21 +70,26 @@ class Processes:
         address: str | None,
     ) -> dict[str, Any]:
         """Returns what a client needs to connect. `options` are those of the engines' `init`."""
+        # MPI starts first. Under srun, MPICH sends unwritten memory along with its address, and
+        # Slurm refuses the message once large imports have filled that.
         program = (
-            f"import sys; sys.path[:] = {list(map(str, sys.path))!r}; "
+            f"import sys; sys.path[:] = {list(map(str, sys.path))!r}; import mpi4py.MPI; "
             f"from mpicoll.notebook.engine import main; main({dict(options)!r})"
         )
-        if not may_use_other_hosts(launcher_args, env):
+        if not mpiexec.may_use_other_hosts(launcher_args, env):
             env = {**_ONE_HOST, **env}
         try:
-            command = launch_command(
+            build = (
+                srun.launch_command if choose_launcher(env) == "srun" else mpiexec.launch_command
+            )
+            command = build(
                 ["-c", program],
                 ranks,
                 launcher_args=launcher_args,
                 env=env,
                 wrapper=["/bin/sh", "-c", _WITNESS, "sh"],
             )
-        except MpiNotFoundError as error:
+        except mpiexec.MpiNotFoundError as error:
             raise LaunchError(str(error)) from None
         launcher = self._keep(_JOB, command.argv, command.env, stdin=subprocess.PIPE)
         self.places = self.wait_for(self._read_greeting, "MPI to start")
@@ -93,7 +99,7 @@ class Processes:
         # Launchers pass their input to rank 0. So the key shows in no command line, and the
         # nodes need share no folder.
         assert launcher.stdin is not None
-        with suppress(BrokenPipeError):  # The next wait tells why.
+        with launcher.stdin, suppress(BrokenPipeError):  # The next wait tells why.
             launcher.stdin.write(f"{json.dumps(for_engines)}\n".encode())
         return for_client
 

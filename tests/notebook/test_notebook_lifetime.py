@@ -101,15 +101,17 @@ def test_a_plain_script_with_one_engine(tmp_path):
     assert (job.returncode, job.stderr, job.orphans) == (0, "", ()), job
 
 
-def test_in_a_slurm_allocation_over_two_nodes(slurm):
+@pytest.mark.parametrize("step", [[], ["srun", "-N1", "-n1"]], ids=["salloc", "in a step"])
+def test_in_a_slurm_allocation_over_two_nodes(slurm, step):
     def in_allocation(argv, env):
         allocate = ["salloc", "--nodes=2", "--ntasks-per-node=2"]
-        return slurm.start([*allocate, *argv], timeout=None, env=env)
+        return slurm.start([*allocate, *step, *argv], timeout=None, env=env)
 
     with start_kernel(in_allocation) as kernel:
         kernel.run("cluster = mpicoll.notebook.start(4, timeout=None)")
+        kernel.run("%px import os")
         hosts = kernel.value("cluster.run(lambda world: (os.uname().nodename, world.local_size))")
-        assert hosts == [("n1", 2), ("n1", 2), ("n2", 2), ("n2", 2)]
+        assert sorted(hosts) == [("n1", 2), ("n1", 2), ("n2", 2), ("n2", 2)]
         shown = kernel.fail("%px assert world.rank != 3; world.barrier()")
         assert shown.startswith("CellError: rank 3 raised AssertionError"), shown
         sent = kernel.send("%px open(f'in{world.rank}', 'w'); world.recv((world.rank + 1) % 4)")
@@ -119,11 +121,16 @@ def test_in_a_slurm_allocation_over_two_nodes(slurm):
         assert kernel.value("cluster.run(lambda world: int(world.allreduce(1)))") == [4] * 4
 
         def steps():
-            return slurm.ask("squeue", "--steps", "--noheader")
+            return slurm.ask("squeue", "--steps", "--format=%j").count("mpicoll-")
 
-        assert steps()
-        kernel.run("cluster.stop()")
-        wait_until(lambda: not steps(), "the step outlived stop()")
+        assert steps() == 1
+        if step:
+            shown = kernel.fail("%px if world.rank == 2: os.abort()", "ClusterClosedError")
+            assert "rank 2 was killed by SIGABRT" in shown
+        else:
+            kernel.run("%%px --noblock\nwhile True: os.system('sleep 1')")
+            kernel.run("cluster.stop()")
+        wait_until(lambda: not steps(), "the step outlived the cluster")
 
 
 @pytest.mark.parametrize(
