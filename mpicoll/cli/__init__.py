@@ -7,11 +7,11 @@ import sys
 from collections.abc import Sequence
 
 import mpicoll
-from mpicoll.cli import bench, check, run, trace
+from mpicoll.cli import bench, check, doctor, run, trace
 from mpicoll.launch.mpiexec import MpiNotFoundError
 
 # Each has add_parser(subparsers), which sets `handler`: parsed arguments -> exit status.
-_SUBCOMMANDS = (run, check, bench, trace)
+_SUBCOMMANDS = (run, doctor, check, bench, trace)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
