@@ -71,6 +71,7 @@ FROM_ROOT = frozenset(
     {BROADCAST, SCATTER, Kind.SCATTERV, Kind.BROADCAST_OBJECT, Kind.SCATTER_OBJECT}
 )
 TO_ROOT = frozenset({REDUCE, GATHER, Kind.GATHERV, Kind.GATHER_OBJECT})
+FUSED = frozenset({Kind.ALLREDUCE_MANY, Kind.BROADCAST_MANY})
 POINT_TO_POINT = frozenset(kind for kind in Kind if kind >= Kind.SEND)
 
 

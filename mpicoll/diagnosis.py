@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple, TypeVar
 
-from mpicoll.call import FROM_ROOT, TO_ROOT, Kind
+from mpicoll.call import FROM_ROOT, FUSED, TO_ROOT, Kind
 from mpicoll.errors import CollectiveError, MismatchError, PeerError, name_ranks, quote, shorten
 from mpicoll.step import UNSIZED, Step, write_note
 
@@ -15,7 +15,6 @@ T = TypeVar("T")
 _MOST_VARIANTS = 5
 _MOST_DIFFERENCES = 3
 _UNHARMED = "Nothing was written, and the group still works."
-FUSED = frozenset({Kind.ALLREDUCE_MANY, Kind.BROADCAST_MANY})
 _ROOTED = FROM_ROOT | TO_ROOT | {Kind.BROADCAST_MANY}
 _STACKED = frozenset({Kind.SCATTER, Kind.REDUCE_SCATTER, Kind.ALLTOALL})
 _RAGGED = frozenset({Kind.GATHERV, Kind.ALLGATHERV, Kind.SCATTERV, Kind.ALLTOALLV})

@@ -12,16 +12,15 @@ from mpicoll import departures, names, progress, settings
 from mpicoll.agreement import Agreement
 from mpicoll.arrays import Arrays
 from mpicoll.bootstrap import Footing
-from mpicoll.call import POINT_TO_POINT, Call, Kind, Label
+from mpicoll.call import FUSED, POINT_TO_POINT, Call, Kind, Label
 from mpicoll.calls import fixed, membership
 from mpicoll.calls.messages import Messenger
 from mpicoll.calls.starters import DATA_STARTERS, Starter
 from mpicoll.cause import Cause
 from mpicoll.control import Control
-from mpicoll.diagnosis import FUSED
 from mpicoll.dtypes import OP_CODES
 from mpicoll.errors import GroupClosedError, MismatchError, Refusal, in_context, name_call
-from mpicoll.gpu.device import DeviceChoice, NoGpu
+from mpicoll.gpu.device import DeviceChoice
 from mpicoll.gpu_shortcut import GpuShortcut
 from mpicoll.group import Group
 from mpicoll.history import CallRecord, Recorder
@@ -125,10 +124,7 @@ class MpiGroup(Group):
 
     @property
     def device(self) -> int | None:
-        try:
-            return self._choice.index()
-        except NoGpu:
-            return None
+        return self._choice.index_if_any()
 
     @property
     def gpu_transport(self) -> str | None:

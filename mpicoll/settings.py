@@ -5,8 +5,9 @@ from __future__ import annotations
 import enum
 import math
 import numbers
+import operator
 import os
-from typing import Final
+from typing import Any, Final
 
 TRANSPORTS = ("auto", "shm", "mpi", "nccl")
 EXCEPTION_POLICIES = ("abort", "leave")
@@ -32,6 +33,14 @@ def checked_timeout(seconds: object, name: str = "timeout") -> float | None:
     if not float(seconds) > 0:
         raise ValueError(f"{name} must be above 0 seconds, or None for no limit; got {seconds!r}")
     return None if math.isinf(seconds) else float(seconds)
+
+
+def checked_count(value: Any, name: str, least: int = 1) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer; got {value!r}")
+    if (count := operator.index(value)) < least:
+        raise ValueError(f"{name} must be at least {least}; got {count}")
+    return count
 
 
 def checked_choice(value: object, name: str, choices: tuple[str, ...]) -> str:

@@ -13,10 +13,11 @@ from typing import Any, TextIO
 from mpicoll.data.epoch import Epoch
 from mpicoll.data.peers import Peers, require_same, variants
 from mpicoll.data.plan import Plan
-from mpicoll.data.stages import Shuffle, Stage, checked_count
+from mpicoll.data.stages import Shuffle, Stage
 from mpicoll.data.state import Identity, Place, digest, lambdas_digest, sources_digest
 from mpicoll.errors import logger, name_ranks
 from mpicoll.group import Group
+from mpicoll.settings import checked_count
 from mpicoll.wrappers.error_swallowing import ErrorSwallowing
 from mpicoll.wrappers.managed import Managed
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from functools import partial
@@ -13,16 +12,9 @@ from typing import Any, Literal
 from mpicoll.data.circuit import Circuit
 from mpicoll.data.node import Context, Node, derive_seed
 from mpicoll.data.topology import Topology, checked_stage
+from mpicoll.settings import checked_count
 
 Across = Literal["all", "ranks", "workers"]
-
-
-def checked_count(value: Any, name: str, least: int = 1) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be an integer; got {value!r}")
-    if value < least:
-        raise ValueError(f"{name} must be at least {least}; got {value!r}")
-    return operator.index(value)
 
 
 class Stage(Node):

@@ -152,6 +152,12 @@ class DeviceChoice:
             )
         return self._local_rank % count if self.asked is None else self.asked
 
+    def index_if_any(self) -> int | None:
+        try:
+            return self.index()
+        except NoGpu:
+            return None
+
     def gpu(self) -> Gpu:
         if self._settled is None:
             index = self.index()

@@ -14,7 +14,7 @@ from mpicoll.call import BARRIER, POINT_TO_POINT, Call, Kind, Label
 from mpicoll.calls.starters import DATA_STARTERS
 from mpicoll.cause import Cause
 from mpicoll.errors import GroupClosedError, Refusal, in_context, name_call, quote
-from mpicoll.gpu.device import DeviceChoice, NoGpu
+from mpicoll.gpu.device import DeviceChoice
 from mpicoll.gpu.work import landed
 from mpicoll.group import Group
 from mpicoll.history import CallRecord, Recorder
@@ -122,10 +122,7 @@ class Dummy(Group):
 
     @property
     def device(self) -> int | None:
-        try:
-            return self._choice.index()
-        except NoGpu:
-            return None
+        return self._choice.index_if_any()
 
     @property
     def gpu_transport(self) -> str | None:
