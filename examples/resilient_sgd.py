@@ -41,6 +41,7 @@ def main() -> None:
         if group.should_commit():  # nothing may change the state before this
             weights -= RATE * gradient
 
+    group.close()
     if group.rank == 0:
         error = np.abs(weights - truth).max()
         print(f"{group.step} steps, {group.size} of {world.size} ranks left, error {error:.3e}")

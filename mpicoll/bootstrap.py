@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
+from threading import Thread
 from typing import TypeVar
 
 from mpi4py import MPI
@@ -28,6 +30,8 @@ from mpicoll.transports.mpi.meeting import MpiMeeting
 from mpicoll.transports.shm import segment
 
 T = TypeVar("T")
+
+_JOIN_SECONDS = 1e-3
 
 # A copy that timed out cannot be cancelled. The next attempt takes it up, since that is the one
 # which a late rank will join.
@@ -91,7 +95,23 @@ def build(comm: MPI.Intracomm, name: str, transport: str, timeout: float | None)
 def build_comm(parent: Footing, members: Sequence[int]) -> Program[MPI.Intracomm]:
     # A rank that failed in the call before never gets here, so none blocks in MPI waiting for it.
     yield from parent.link.await_members(members)
-    return parent.link.create_comm(members)
+    if MPI.Query_thread() < MPI.THREAD_MULTIPLE:
+        return parent.link.create_comm(members)
+    # If a member dies now, MPI never returns. Then only that thread is lost.
+    made: Future[MPI.Intracomm] = Future()
+
+    def make() -> None:
+        try:
+            made.set_result(parent.link.create_comm(members))
+        except Exception as error:
+            made.set_exception(error)
+
+    maker = Thread(target=make, name="mpicoll-create", daemon=True)
+    maker.start()
+    while maker.is_alive():
+        maker.join(_JOIN_SECONDS)
+        yield False
+    return made.result()
 
 
 def build_part(parent: Footing, members: Sequence[int], name: str) -> Program[Footing]:

@@ -24,7 +24,6 @@ class Cause(NamedTuple):
     remedy: str
     ranks: tuple[int, ...]
     is_timeout: bool = False
-    is_unreachable: bool = False
     details: str = ""  # lines on where the ranks stand
 
     @classmethod
@@ -35,11 +34,6 @@ class Cause(NamedTuple):
     def death_of(cls, ranks: Collection[int]) -> Cause:
         remedy = "Look for a crash there, or a kill for lack of memory"
         return cls(f"{name_ranks(ranks)} died", remedy, tuple(sorted(ranks)))
-
-    @classmethod
-    def loss_of(cls, ranks: Collection[int]) -> Cause:
-        text = f"{name_ranks(ranks)} died or became unreachable"
-        return cls(text, "Check that node and the network", tuple(ranks), is_unreachable=True)
 
     def is_fault_of(self, rank: int) -> bool:
         return self.ranks == (rank,) and not self.is_timeout

@@ -51,7 +51,7 @@ class Control:
     def __init__(self, link: Link, roster: Roster, informant: Informant) -> None:
         self.rank, self.size = link.rank, link.size
         self.peers = peers_of(link.rank, link.size)
-        self.link, self.roster, self.informant = link, roster, informant
+        self.roster, self.informant = roster, informant
         self.ledger = Ledger()
         self.milestone = 0
         self.goodbyes: dict[int, Goodbye] = {}  # in the order of arrival

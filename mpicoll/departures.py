@@ -16,7 +16,7 @@ from mpicoll.launch import exits
 from mpicoll.launch.resilience import is_resilient
 from mpicoll.member import Member
 from mpicoll.roster import lost_ranks
-from mpicoll.transports.mpi.link import release_abandoned
+from mpicoll.transports.mpi.link import Link, release_abandoned
 from mpicoll.transports.nccl.connection import finish_aborts
 
 # A rank that only saw another's failure lets that one's traceback reach the screen first.
@@ -29,6 +29,7 @@ class _Process:
         self.members: list[Member] = []
         # Of broken groups that other ranks may yet shrink, though all have said goodbye.
         self.unsettled: list[Member] = []
+        self.broken_links: list[Link] = []  # of groups that have retired
         self.lock = Lock()
         self.is_hooked = False
         self.on_exception = "abort"
@@ -78,6 +79,8 @@ def close(member: Member, manner: str) -> None:
     if schedule.ended is None:
         schedule.check_free()
         progress.inside(schedule, progress.poll_until, lambda: schedule.close_if_idle(manner), None)
+    elif get_ident() in progress.waiting_threads:
+        return  # from a signal handler, whose thread may hold the lock. The exit does the rest
     member.resign()
     _retire_finished()
 
@@ -105,6 +108,8 @@ def _retire_finished() -> None:
         for member in [member for member in _process.members if member.schedule.ended]:
             schedule = member.schedule
             if member.retire():
+                if member.is_known_broken:
+                    _process.broken_links.append(member.footing.link)
                 _process.members.remove(member)
                 if schedule.cause is not None and not schedule.is_forgiven:
                     _process.broken_timeout = schedule.timeout or math.inf
@@ -141,13 +146,15 @@ def _leave_all() -> None:
     try:
         for member in members:
             member.schedule.cancel_unmatched_receives()
+        # Also before the goodbyes, which peers wait for, so that they have it when they exit.
+        _resign_from([*members, *_process.unsettled])
         progress.poll_until(
             lambda: all([m.schedule.close_if_idle("exited") for m in members]), None
         )
-        for member in (*members, *_process.unsettled):
-            if not member.schedule.is_forgiven:
-                member.resign()
+        _resign_from(members)
         _await_goodbyes()
+        for link in _process.broken_links:
+            link.discard_unread()
     except KeyboardInterrupt:
         exits.end_job()
     finally:
@@ -155,6 +162,12 @@ def _leave_all() -> None:
             member.control.abandon()
             member.schedule.abort_transports()
         finish_aborts()
+
+
+def _resign_from(members: list[Member]) -> None:
+    for member in members:
+        if not member.schedule.is_forgiven:
+            member.resign()
 
 
 def _all_retired() -> bool:

@@ -39,6 +39,10 @@ class Member:
     def may_shrink(self) -> bool:
         return self.schedule.cause is not None and not self._has_stood
 
+    @property
+    def is_known_broken(self) -> bool:
+        return bool(self.schedule.cause or any(b.cause for b in self.control.goodbyes.values()))
+
     def build_part(self, kind: Kind, members: Sequence[int], name: str) -> Footing:
         return self._build(str(kind), members, bootstrap.build_part(self.footing, members, name))
 
@@ -62,9 +66,13 @@ class Member:
                     give_up_at = min(give_up_at, now + _FINISH_SECONDS)
             return now > give_up_at
 
-        built: T | None = progress.inside(
-            schedule, bootstrap.drive, program, schedule.timeout, is_hopeless
-        )
+        built: T | None = None
+        # A member that has given up has left its word that it is ready, and will not follow it.
+        progress.inside(schedule, schedule.heed_goodbyes)
+        if schedule.cause is None or set(schedule.cause.ranks).isdisjoint(members):
+            built = progress.inside(
+                schedule, bootstrap.drive, program, schedule.timeout, is_hopeless
+            )
         if built is not None:
             return built
         others = tuple(member for member in members if member != self.control.rank)
@@ -87,7 +95,12 @@ class Member:
                 reason = "this rank has closed it, or failed in an earlier shrink"
             raise GroupClosedError(f"{name_call('shrink', schedule.group)}: {reason}.")
         self._has_stood = True
-        overdue = cause.ranks if cause.is_timeout or cause.is_unreachable else ()
+        late = set(cause.ranks if cause.is_timeout else ())
+
+        def overdue() -> set[int]:
+            """One that has said goodbye is alive, and may only have been waiting for another."""
+            return late - control.goodbyes.keys()
+
         arguments = schedule.group, schedule.timeout, control.milestone, overdue, self._departures
         outcome = progress.inside(schedule, succession.succeed, self.footing, *arguments)
         self.has_successor = True

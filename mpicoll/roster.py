@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mpicoll.launch.processes import Process
+from mpicoll.launch.resilience import ended_ranks
 
 # By rank in the job, since a rank that is gone from one group is gone from all.
 dead_ranks: set[int] = set()  # certainly
@@ -35,6 +36,8 @@ class Roster:
             for rank, process in self.on_node.items():
                 if process and process.scope == own.scope and process.has_ended():
                     dead_ranks.add(self.world_ranks[rank])
+        if len(self.on_node) < len(self.world_ranks):
+            dead_ranks.update(ended_ranks())
         return self.known_dead()
 
     def known_dead(self) -> set[int]:

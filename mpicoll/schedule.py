@@ -297,10 +297,7 @@ class Schedule:
         # A peer's abort shows here as NCCL's error. Its goodbye came first, and has the cause.
         if isinstance(failure, TransportFailure):
             self._catch_up()
-        if not self._breaks_by_death(self._control.roster.dead()) and (
-            lost := self._control.link.unreachable()
-        ):
-            self._break(Cause.loss_of(lost))
+        self._breaks_by_death(self._control.roster.dead())
         self._crash(failure)
 
     def _awaits_device(self, operation: Operation) -> bool:

@@ -17,7 +17,7 @@ from mpicoll import bootstrap, progress
 from mpicoll.bootstrap import Footing
 from mpicoll.election import Election, View
 from mpicoll.errors import CollectiveTimeout, GroupClosedError, name_call, name_ranks
-from mpicoll.launch.resilience import report_lost
+from mpicoll.launch.resilience import report_left, report_lost
 from mpicoll.roster import Roster, dead_ranks, lost_ranks
 from mpicoll.transports.mpi.lane import Lane
 from mpicoll.transports.mpi.link import CONFIRMATION_TAG, ELECTION_TAG, Link
@@ -39,8 +39,13 @@ class Expelled(GroupClosedError):
 class _Round:
     """One election, over MPI and against the clock."""
 
-    def __init__(self, link: Link, tag: int, roster: Roster, view: View) -> None:
-        self.link, self.roster = link, roster
+    def __init__(
+        self, link: Link, tag: int, roster: Roster, view: View, before: _Round | None = None
+    ) -> None:
+        self.link, self.roster, self._tag = link, roster, tag
+        # A rank that stalled as it decided may have been put out of that election after all.
+        earlier, earlier_tag = (before.link, before._tag) if before else (link, CONFIRMATION_TAG)
+        self._earlier_post, self._earlier_rank = Post(earlier, earlier_tag), earlier.rank
         self.election = Election(link.rank, link.size, view)
         self._post = Post(link, tag)
         self._look_at = 0.0
@@ -54,8 +59,14 @@ class _Round:
         for _ in range(_READS_TO_CATCH_UP if dead else 1):
             for peer, view in self._post.read():
                 self.election.hear(peer, view)
+            self._heed_expulsion(self._earlier_post, self._earlier_rank)
         self.election.learn(View.mourning(dead))
         return self.election.view
+
+    def _heed_expulsion(self, post: Post, rank: int) -> None:
+        """In an election that this rank thinks is over."""
+        if any(view.is_decided and rank in view.out for _, view in post.read()):
+            self.election.view = View(frozenset([self.link.rank]), is_decided=True)
 
     def is_upset(self) -> bool:
         view = self.listen()
@@ -65,7 +76,7 @@ class _Round:
         self,
         context: str,
         timeout: float | None,
-        overdue: Collection[int] = (),
+        overdue: Callable[[], Collection[int]] = set,
         departures: Callable[[], View] = View,
     ) -> View:
         election, patience = self.election, timeout or math.inf
@@ -82,7 +93,7 @@ class _Round:
             election.learn(departures())
             if now - started > min(_LAST_CHANCE_SECONDS, patience):
                 unheard = {peer for peer in election.awaited if peer not in election.heard}
-                election.suspect(unheard if now - started > patience else unheard & set(overdue))
+                election.suspect(unheard if now - started > patience else unheard & {*overdue()})
             if election.view != last_view:
                 last_view, changed = election.view, now
             elif now - changed > patience and not election.suspect(election.awaited):
@@ -99,6 +110,7 @@ class _Round:
             raise
         finally:
             self._post.abandon()
+            self._earlier_post.abandon()
         return election.view
 
     def _no_quorum(self, context: str, patience: float) -> CollectiveTimeout:
@@ -121,7 +133,7 @@ class _Round:
 
     def _flush(self, peers: Collection[int]) -> None:
         def has_left() -> bool:
-            self._post.read()
+            self._heed_expulsion(self._post, self.link.rank)
             return self._post.unreached.isdisjoint(peers)
 
         progress.poll_until(has_left, _FLUSH_SECONDS)
@@ -137,13 +149,13 @@ def succeed(
     name: str,
     timeout: float | None,
     milestone: int,
-    overdue: Collection[int],
+    overdue: Callable[[], set[int]],
     departures: Callable[[], View],
 ) -> tuple[Footing, int]:
     """The survivors' footing, and the highest of their milestones."""
     context = name_call("shrink", name)
     voting = _Round(old.link, ELECTION_TAG, old.roster, View(milestone=milestone))
-    view = voting.decide(context, timeout, {*overdue, *old.roster.lost()}, departures)
+    view = voting.decide(context, timeout, lambda: overdue() | old.roster.lost(), departures)
     while True:
         members, roster = voting.election.members, voting.roster
         if roster.rank not in members:
@@ -155,7 +167,7 @@ def succeed(
         _record_losses(roster, view)
         lane = Lane(voting.link, members)
         voting = _Round(
-            lane, CONFIRMATION_TAG, roster.among(members), View(milestone=view.milestone)
+            lane, CONFIRMATION_TAG, roster.among(members), View(milestone=view.milestone), voting
         )
         footing, started = None, monotonic()
         try:
@@ -167,7 +179,7 @@ def succeed(
             raise
         voting.election.learn(View(needs_group=footing is None))
         has_expired = timeout is not None and monotonic() - started >= timeout
-        view = voting.decide(context, timeout, range(lane.size) if has_expired else ())
+        view = voting.decide(context, timeout, set(range(lane.size)).copy if has_expired else set)
         if footing is not None:
             if not view.out and not view.needs_group:
                 return footing, view.milestone
@@ -178,4 +190,5 @@ def _record_losses(roster: Roster, view: View) -> None:
     in_job = roster.world_ranks.__getitem__
     dead_ranks.update(map(in_job, view.dead))
     lost_ranks.update(map(in_job, view.out - view.gone))
-    report_lost(map(in_job, view.out))
+    report_lost(map(in_job, view.out - view.gone))
+    report_left(map(in_job, view.gone))

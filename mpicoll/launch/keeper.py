@@ -26,6 +26,7 @@ FOLDER_VARIABLE = "MPICOLL_STATUS_FOLDER"
 LIFELINE_VARIABLE = "MPICOLL_KEEPER_PIPE"
 STARTING, STARTED, STOPPED, ENDED, LOST = "starting", "started", "stopped", "ended", "lost"
 TERMINATED = "terminated"  # It died of the launcher's signal to end the whole job.
+LEFT = "left"
 
 ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 FORWARDED_SIGNALS = (*ENDING_SIGNALS, signal.SIGUSR1, signal.SIGUSR2)

@@ -6,6 +6,7 @@ import ctypes
 import os
 import re
 import signal
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -30,6 +31,12 @@ def report_lost(world_ranks: Iterable[int]) -> None:
     """The job goes on without these ranks: it does not wait for them, and ignores their status."""
     for rank in world_ranks:
         _report(keeper.LOST, rank)
+
+
+def report_left(world_ranks: Iterable[int]) -> None:
+    """These left a group, and may still have work to do: the job ignores only their status."""
+    for rank in world_ranks:
+        _report(keeper.LEFT, rank)
 
 
 @contextmanager
@@ -81,6 +88,28 @@ def _hold_descriptors(lifeline: str) -> None:
     finally:
         name_file.write_bytes(own_name)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+class _Obituaries:
+    """The ranks whose keepers have seen them end, on any node."""
+
+    _LEAST_SECONDS, _SECONDS_PER_FILE = 0.2, 1e-3  # it may be a shared file system
+
+    def __init__(self) -> None:
+        self._ranks: set[int] = set()
+        self._look_at = 0.0
+
+    def __call__(self) -> set[int]:
+        if is_resilient() and (now := time.monotonic()) > self._look_at:
+            names = []
+            with suppress(OSError):
+                names = [name.split(".") for name in os.listdir(os.environ[keeper.FOLDER_VARIABLE])]
+            self._look_at = now + max(self._LEAST_SECONDS, len(names) * self._SECONDS_PER_FILE)
+            self._ranks = {int(name[1]) for name in names if name[0] == keeper.ENDED}
+        return self._ranks
+
+
+ended_ranks = _Obituaries()
 
 
 def _report(event: str, rank: int) -> None:

@@ -79,11 +79,12 @@ class _Job:
         lost = events[keeper.LOST]
         if (events[keeper.TERMINATED] - lost) & set(self._statuses):
             return job_status(self._statuses, lost)
+        excused = lost | events[keeper.LEFT]
         awaited = self._everyone - lost - set(self._statuses)
         if not awaited:
             if lingering := lost - set(self._statuses):
                 _say(f"killing {name_ranks(lingering)}, which the job went on without")
-            return job_status(self._statuses, lost)
+            return job_status(self._statuses, excused)
 
         obstacle = self._obstacle(awaited, events)
         if obstacle is None:
@@ -92,7 +93,7 @@ class _Job:
             self._stuck_since = time.monotonic()
         elif time.monotonic() - self._stuck_since > self._patience:
             _say(f"ending the job: {obstacle}")
-            return job_status(self._statuses, lost) or 1
+            return job_status(self._statuses, excused) or 1
         return None
 
     def _obstacle(self, awaited: set[int], events: dict[str, set[int]]) -> str | None:

@@ -10,6 +10,7 @@ from mpicoll.call import Call, Kind
 from mpicoll.errors import CollectiveError
 from mpicoll.group import Group
 from mpicoll.operation import Operation
+from mpicoll.recipe import Recipe
 from mpicoll.work import RelayedWork, Work, ended_work
 from mpicoll.wrappers.base import Wrapper, checked_group
 
@@ -165,6 +166,15 @@ class ErrorSwallowing(Wrapper):
             except CollectiveError as error:
                 record.look(error)
         return _stand_in(call)
+
+    def _derive(self, recipe: Recipe) -> Group | None:
+        record = self._record
+        if record.error is None:
+            try:
+                return super()._derive(recipe)
+            except CollectiveError as error:
+                record.look(error)
+        return None
 
     def _submit(self, call: Call) -> Work:
         record = self._record

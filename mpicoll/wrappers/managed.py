@@ -7,25 +7,18 @@ did, and asks: the survivors shrink, which also gives each the furthest mileston
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from mpicoll.call import Call, Kind
 from mpicoll.errors import CollectiveError, MismatchError, logger, name_call, name_ranks, quote
 from mpicoll.group import Group
+from mpicoll.recipe import Recipe
+from mpicoll.settings import checked_count
 from mpicoll.work import Work
 from mpicoll.wrappers.error_swallowing import ErrorSwallowing
 
 _VOTE_LABEL = "should_commit"
-
-
-def _checked_count(value: Any, name: str, least: int) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be an integer; got {value!r}")
-    if (count := operator.index(value)) < least:
-        raise ValueError(f"{name} must be at least {least}; got {count}")
-    return count
 
 
 class Managed(ErrorSwallowing):
@@ -51,9 +44,9 @@ class Managed(ErrorSwallowing):
         load_state_dict: Callable[[Any], object] | None = None,
         max_retries: int | None = 10,
     ) -> None:
-        self._min_size = _checked_count(min_size, "min_size", 1)
+        self._min_size = checked_count(min_size, "min_size", 1)
         if max_retries is not None:
-            max_retries = _checked_count(max_retries, "max_retries", 0)
+            max_retries = checked_count(max_retries, "max_retries", 0)
         if (state_dict, load_state_dict) != (None, None) and not (
             callable(state_dict) and callable(load_state_dict)
         ):
@@ -72,7 +65,7 @@ class Managed(ErrorSwallowing):
 
     @step.setter
     def step(self, number: int) -> None:
-        self._step = _checked_count(number, "step", 0)
+        self._step = checked_count(number, "step", 0)
 
     def begin_step(self) -> None:
         """Starts step `step`, with the ranks that are left: `rank` and `size` change here."""
@@ -193,6 +186,9 @@ class Managed(ErrorSwallowing):
 
     def _submit(self, call: Call) -> Work:
         return super()._submit(call) if self._swallows else self._first._submit(call)
+
+    def _derive(self, recipe: Recipe) -> Group | None:
+        return super()._derive(recipe) if self._swallows else self._first._derive(recipe)
 
     def _wrap(self, children: Sequence[Group]) -> Group:
         """A derived group has no steps, and keeps the members that it starts with."""

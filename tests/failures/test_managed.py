@@ -65,6 +65,7 @@ def test_a_failed_step_raises_nothing_and_mean_follows_the_members():
         unwatched = group.iallreduce(np.ones(2))
         assert group.allreduce(np.ones(2), out=out) is out
         assert group.allgather_object(1) is group.recv(0) is group.ibarrier().wait() is None
+        assert group.split(0) is None
         assert (group.should_commit(), group.step, group.size) == (False, 0, 3)
         group.begin_step()
         assert (group.rank, group.size, group.error) == (world.rank - 1, 2, None)

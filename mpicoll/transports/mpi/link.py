@@ -90,30 +90,20 @@ class Link:
 
     def accept(self, tag: int, status: MPI.Status) -> tuple[int, bytearray, MPI.Request] | None:
         """Starts to receive a message of any length from any rank, if one is there."""
-        try:
-            message = self.comm.Improbe(MPI.ANY_SOURCE, tag, status)
-        except MPI.Exception as error:
-            if error.Get_error_class() not in (MPI.ERR_PROC_FAILED, MPI.ERR_PROC_FAILED_PENDING):
-                raise
-            # A fault-tolerant MPI refuses wildcards until it is told that we know of a death.
-            self.comm.Ack_failed()
-            return None
-        if message:
+        if message := self.comm.Improbe(MPI.ANY_SOURCE, tag, status):
             data = bytearray(status.Get_count())
             return status.Get_source(), data, message.Irecv(data)
         return None
 
-    def unreachable(self) -> list[int]:
-        """The ranks that a fault-tolerant MPI has lost touch with. They need not be dead."""
-        try:
-            failed = self.comm.Get_failed()
-        except (MPI.Exception, NotImplementedError):
-            return []
-        everyone = self.comm.Get_group()
-        comm_ranks = set(failed.Translate_ranks(None, everyone))
-        failed.free()
-        everyone.Free()
-        return [rank for rank, comm_rank in enumerate(self.comm_ranks) if comm_rank in comm_ranks]
+    def discard_unread(self) -> None:
+        """At exit, since some MPIs warn of each message that a broken group left behind."""
+        status = MPI.Status()
+        # Only the short ones: a long one would need its sender's help.
+        for tag in (MEETING_TAG, READY_TAG, ELECTION_TAG, CONFIRMATION_TAG):
+            with suppress(MPI.Exception):
+                while arrival := self.accept(tag, status) or self.accept(tag, status):
+                    abandon((), [arrival[2]])
+        release_abandoned()
 
     def allgather_objects(self, value: Any) -> Program[list[Any]]:
         """For the library's own small records."""
