@@ -48,8 +48,9 @@ class Cluster:
             )
         sent, apply = parcel.pack(function, args, kwargs), self._connection.apply
         cell = Cell(range(self.size), lambda r, hear: apply(r, engine.call, *sent, listener=hear))
-        waiting.send(self._conductor, cell)
-        waiting.finish(self._conductor, cell)
+        with waiting.interrupting(self._conductor, cell):
+            waiting.send(self._conductor, cell)
+            waiting.finish(cell)
         return [pickle.loads(reply.result()) for reply in cell.replies.values()]
 
     def declare_groups(self, groups: Mapping[str, Sequence[int]]) -> None:

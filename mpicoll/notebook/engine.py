@@ -55,6 +55,7 @@ class Engine:
         kernel.control_handlers[REQUEST] = self._answer
         kernel.pre_handler_hook, kernel.post_handler_hook = self._begin, self._take_signals
         self._take_signals()
+        sys.unraisablehook = self._on_unraisable
         shell = self.shell
         shell.autoawait = False  # Under ipyparallel such a cell never replies.
         shell.ask_exit = sys.exit  # So exit() fails its cell, and leaves no job short of a rank.
@@ -98,6 +99,12 @@ class Engine:
                 return
         self._interrupted_at = now
         raise KeyboardInterrupt
+
+    def _on_unraisable(self, unraisable: Any) -> None:
+        if unraisable.exc_type is KeyboardInterrupt:  # It struck a finalizer, so take the next.
+            self._interrupted_at = -math.inf
+        else:
+            sys.__unraisablehook__(unraisable)
 
     def _after_cell(self, result: Any) -> None:
         if result is None:

@@ -25,7 +25,8 @@ class _Result(AsyncResult):  # type: ignore[misc]
         if not return_exceptions:
             if timeout is not None and timeout >= 0 and not self._cell.ended.wait(timeout):
                 raise TimeoutError(f"the cell is still running after {timeout:g} s")
-            waiting.finish(self._conductor, self._cell, show_output=False)
+            with waiting.interrupting(self._conductor, self._cell):
+                waiting.finish(self._cell, show_output=False)
         return super().get(timeout, return_exceptions, **rest)
 
 
@@ -52,18 +53,19 @@ class Magics(ParallelMagics):  # type: ignore[misc]
             raise UsageError("an interrupt is always SIGINT. cluster.stop() ends the engines")
         name = f"In[{len(self.shell.history_manager.input_hist_raw) - 1}]"
         sent = Cell(self._targets(), lambda rank, hear: connection.execute(rank, cell, name, hear))
-        waiting.send(conductor, sent)
-        result = self.last_result = _Result(connection.client, conductor, sent)
-        if save_name:
-            self.shell.user_ns[save_name] = result
-        if not (self.view.block if block is None else block):
-            return result
         is_streamed = self.stream_output if stream_output is None else stream_output
-        try:
-            waiting.finish(conductor, sent, show_output=is_streamed)
-        finally:
-            if not is_streamed and result.ready() and result.wait_for_output(0.1):
-                result.display_outputs(groupby)
+        with waiting.interrupting(conductor, sent):
+            waiting.send(conductor, sent)
+            result = self.last_result = _Result(connection.client, conductor, sent)
+            if save_name:
+                self.shell.user_ns[save_name] = result
+            if not (self.view.block if block is None else block):
+                return result
+            try:
+                waiting.finish(sent, show_output=is_streamed)
+            finally:
+                if not is_streamed and result.ready() and result.wait_for_output(0.1):
+                    result.display_outputs(groupby)
         return None
 
     def _targets(self) -> list[int]:

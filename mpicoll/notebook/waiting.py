@@ -35,30 +35,28 @@ def interrupting(conductor: Conductor, cell: Cell) -> Iterator[None]:
 
 def send(conductor: Conductor, cell: Cell) -> None:
     """Returns once the engines have the cell, which is after the one before it has ended."""
-    with interrupting(conductor, cell):
-        conductor.submit(cell)
-        if not cell.sent.wait(_NOTICE_SECONDS):
-            if (busy := conductor.busy_ranks()) and not cell.sent.is_set():
-                sys.stderr.write(
-                    f"Waiting for {name_ranks(busy)} to end an earlier cell. A rank that is stuck "
-                    "in compiled code ends only with cluster.stop().\n"
-                )
-            cell.sent.wait()
+    conductor.submit(cell)
+    if not cell.sent.wait(_NOTICE_SECONDS):
+        if (busy := conductor.busy_ranks()) and not cell.sent.is_set():
+            sys.stderr.write(
+                f"Waiting for {name_ranks(busy)} to end an earlier cell. A rank that is stuck "
+                "in compiled code ends only with cluster.stop().\n"
+            )
+        cell.sent.wait()
     if not cell.replies:
         raise cell.error or KeyboardInterrupt
 
 
-def finish(conductor: Conductor, cell: Cell, *, show_output: bool = True) -> None:
+def finish(cell: Cell, *, show_output: bool = True) -> None:
     """Returns once the cell has ended on all ranks, or raises its error."""
-    with interrupting(conductor, cell):
-        while not cell.ended.wait(_SHOW_SECONDS):
-            if show_output:
-                cell.output.show()
-        deadline = monotonic() + _OUTPUT_SECONDS
-        for reply in cell.replies.values():
-            if reply.done():
-                reply.output.wait(max(0, deadline - monotonic()))
+    while not cell.ended.wait(_SHOW_SECONDS):
         if show_output:
-            cell.output.show(is_last=True)
+            cell.output.show()
+    deadline = monotonic() + _OUTPUT_SECONDS
+    for reply in cell.replies.values():
+        if reply.done():
+            reply.output.wait(max(0, deadline - monotonic()))
+    if show_output:
+        cell.output.show(is_last=True)
     if cell.error is not None:
         raise cell.error

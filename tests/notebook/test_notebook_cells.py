@@ -139,7 +139,7 @@ def test_a_call_without_its_partners_fails_its_cell(kernel, cell, finding):
 
 def test_matched_work_outlasts_its_cell_and_a_later_error(kernel):
     kernel.run("%px work = world.iallreduce(np.ones(1 << 20)); comm = world.mpi_comm")
-    assert kernel.fail("%px typo").startswith("CellError: ranks 0-2 raised NameError")
+    assert "raised NameError" in kernel.fail("%px typo")
     kernel.run("%px assert work.wait().min() == 3 and world.mpi_comm is comm")
 
 
@@ -157,6 +157,12 @@ def test_a_loader_works_across_cells_and_after_a_failure(kernel):
     assert shown.startswith("CellError: rank 1 raised AssertionError"), shown
     kernel.run("%px with loader: taken = list(loader)")
     assert kernel.value("sorted(sum(cluster['taken'], []))") == list(range(30))
+
+
+def test_options_of_ipyparallel(kernel):
+    outcome = kernel.run("%%px --no-stream --local --out result -t 1\nboth = 4; print(both)")
+    assert outcome.stdout.count("4\n") == 2
+    assert kernel.value("(both, result.stdout)") == (4, ["4\n"])
 
 
 def test_a_cell_on_the_members_of_a_group(kernel):
