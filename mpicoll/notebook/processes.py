@@ -143,7 +143,10 @@ class Processes:
         lines = [
             line for line in _OUTER_FRAMES.sub("", output).splitlines() if not _NOISE.search(line)
         ]
-        return "\n  ".join([" The last output:", *lines[-_QUOTED_LINES:]]) if lines else ""
+        # MPI's own account of a crash would crowd out Python's, which comes first.
+        crashes = (i for i, line in enumerate(lines) if line.startswith("Fatal Python error"))
+        quoted = lines[next(crashes, -_QUOTED_LINES) :][:_QUOTED_LINES]
+        return "\n  ".join([" The last output:", *quoted]) if quoted else ""
 
     def wait_for_job(self, seconds: float) -> None:
         with suppress(subprocess.TimeoutExpired):
