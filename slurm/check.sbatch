@@ -42,9 +42,12 @@ step() {
     "$python" -m mpicoll run -m mpicoll "$@" || failed+=("$1")
 }
 
-# All three run, so that one wait in the queue shows every problem.
+# All steps run, so that one wait in the queue shows every problem.
 step doctor
 step check
+if [[ -n $SLURM_JOB_GPUS ]]; then
+    step check --arrays=cupy
+fi
 step bench --compare --json=bench.json "$@"
 
 if ((${#failed[@]})); then
