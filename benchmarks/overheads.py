@@ -29,14 +29,14 @@ def peak_mebibytes():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 
-def microseconds(call):
+def microseconds(call, repeats=50):
     samples = []
     for _ in range(31):
         world.barrier()
         start = time.perf_counter()
-        for _ in range(50):
+        for _ in range(repeats):
             call()
-        samples.append((time.perf_counter() - start) / 50)
+        samples.append((time.perf_counter() - start) / repeats)
     return statistics.median(samples) * 1e6
 
 
@@ -73,3 +73,11 @@ for name, ours, raw in [
 ]:
     show(f"8 B {name}", microseconds(ours), "us")
     show("    with mpi4py", microseconds(raw), "us")
+
+show("dup, close", microseconds(lambda: world.dup().close(), repeats=5), "us")
+managed = mpicoll.Managed(world.dup())
+show(
+    "begin_step, should_commit",
+    microseconds(lambda: (managed.begin_step(), managed.should_commit())),
+    "us",
+)
