@@ -95,6 +95,7 @@ class Recorder:
         """`journal` gives the calls that the native module made without any Python."""
         self.label = ""
         self._entries: deque[Entry] = deque(maxlen=LENGTH)
+        self.keep = self._entries.append  # for a path that cannot afford `begin`
         self._journal = journal
 
     def begin(

@@ -73,12 +73,10 @@ class MpiGroup(Group):
         schedule = self._schedule = Schedule(name, control, meeting, timeout, router.abort)
         self._messenger = Messenger(name, router, control.ledger)
 
-        # A blocking call tries the fast path for host arrays, then that for GPU arrays.
         self._gpu_shortcut = GpuShortcut(agreement, router, schedule, self._take_general_path)
-        self._shortcut = Shortcut(agreement, schedule, self._gpu_shortcut.call)
+        self._shortcut, self._call = self._new_paths()  # type: ignore[method-assign]
         self._many_shortcut = ManyShortcut(agreement, schedule)
         self.label = ""
-        self._call = self._blocking_call()  # type: ignore[method-assign]
         self._member = Member(schedule, control, footing)
         self._is_given_up = False  # by the program itself, and not only broken by a failure
         departures.join(self._member)
@@ -91,18 +89,21 @@ class MpiGroup(Group):
             return tracer_for(folder, job.rank, job.size, self.name, self.world_ranks)
         return Recorder(self._fast_path.journal) if self._fast_path else Recorder()
 
-    def _blocking_call(self) -> BlockingCall:
-        native = self._fast_path
-        if native is None:
-            return self._recorded(self._shortcut.call)
-        # The native module records the calls that it finishes, but cannot trace them.
-        is_traced = isinstance(self._recorder, Tracer)
+    def _new_paths(self) -> tuple[Shortcut, BlockingCall]:
+        """A blocking call tries the fast path for host arrays, then that for GPU arrays."""
+        native, recorder = self._fast_path, self._recorder
         general: BlockingCall = self._gpu_shortcut.call
         resume: BlockingCall = self._resume
-        if not is_traced:
+        # The fast paths record the calls that they finish, but cannot trace them.
+        if is_traced := isinstance(recorder, Tracer):
+            recorder = Recorder()
+        else:
             general, resume = self._recorded(general), self._recorded(resume, is_counted=True)
-        native.bind(OP_CODES, waiting_threads, general, resume, self._schedule.interrupt)
-        return self._recorded(native.call) if is_traced else native.call
+        shortcut = Shortcut(self._agreement, self._schedule, recorder, general)
+        if native is not None:
+            native.bind(OP_CODES, waiting_threads, general, resume, self._schedule.interrupt)
+        first = (native or shortcut).call
+        return shortcut, self._recorded(first) if is_traced else first
 
     def _recorded(self, path: BlockingCall, *, is_counted: bool = False) -> BlockingCall:
         schedule, begin, end = self._schedule, self._recorder.begin, self._recorder.end

@@ -7,6 +7,7 @@ tensors take part as NumPy views.
 
 from __future__ import annotations
 
+from time import time
 from typing import Any
 
 from numpy import empty, may_share_memory, ndarray
@@ -17,6 +18,7 @@ from mpicoll.arrays import CPU_TENSOR, NUMPY, Arrays, Origin
 from mpicoll.call import Call, Kind, Label
 from mpicoll.calls import fixed
 from mpicoll.dtypes import element_of
+from mpicoll.history import Entry, Recorder
 from mpicoll.progress import is_from_signal_handler
 from mpicoll.schedule import Schedule
 from mpicoll.step import UNSIZED, Step
@@ -27,8 +29,8 @@ MOST_REMEMBERED = 1024
 _COPIED_AT_ONCE_BYTES = 1024
 
 # A step without its buffers; whether it reads x; whether it has a result; the arguments that
-# allocate that, if there is no out.
-_Known = tuple[Step, bool, bool, Any]
+# allocate that, if there is no out; the dtype and the shape for the history.
+_Known = tuple[Step, bool, bool, Any, Any, Any]
 
 
 def plain_step(agreement: Agreement, call: Call, label: Label) -> Step | None:
@@ -45,10 +47,13 @@ def plain_step(agreement: Agreement, call: Call, label: Label) -> Step | None:
 
 
 class Shortcut:
-    def __init__(self, agreement: Agreement, schedule: Schedule, general: BlockingCall) -> None:
+    def __init__(
+        self, agreement: Agreement, schedule: Schedule, recorder: Recorder, general: BlockingCall
+    ) -> None:
         self.label = Label.of("")
         self._agreement = agreement
         self._schedule = schedule
+        self._recorder = recorder
         self._general = general
         self._known: dict[object, _Known] = {}
 
@@ -80,7 +85,7 @@ class Shortcut:
         )
         if known is None:
             return self._general(kind, x, out, op, root)
-        step, reads, has_result, allocation = known
+        step, reads, has_result, allocation, dtype, shape = known
         result = out
         try:
             if not has_result:
@@ -93,10 +98,28 @@ class Shortcut:
                 return self._general(kind, x, out, op, root)
         except MemoryError:
             return self._general(kind, x, out, op, root)
-        step.source, step.target, step.label = source if reads else None, target, self.label
-        self._schedule.run_collective(
-            kind, self._agreement.perform(step), step.block > _COPIED_AT_ONCE_BYTES
+        schedule, label = self._schedule, self.label
+        step.source, step.target, step.label = source if reads else None, target, label
+        entry: Entry = (
+            schedule.issued + 1,
+            kind,
+            dtype,
+            shape,
+            op,
+            root,
+            None,
+            label.text,
+            time(),
+            [],
         )
+        self._recorder.keep(entry)
+        try:
+            program = self._agreement.perform(step)
+            schedule.run_collective(kind, program, step.block > _COPIED_AT_ONCE_BYTES)
+        except BaseException as error:
+            self._recorder.end(entry, error)
+            raise
+        entry[-1].append(None)
         step.source = step.target = None
         self._known[key] = known
         return result
@@ -121,4 +144,8 @@ class Shortcut:
             allocation = target.shape, target.dtype
         elif target is not None:
             allocation = element_of(target.dtype), target.shape
-        return step, source is not None, target is not None, allocation
+        shown = call.out if call.x is None else call.x
+        dtype, shape = (
+            (None, None) if shown is None else (element_of(shown.dtype).name, shown.shape)
+        )
+        return step, source is not None, target is not None, allocation, dtype, shape
