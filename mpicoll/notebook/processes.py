@@ -143,7 +143,7 @@ class Processes:
         lines = [
             line for line in _OUTER_FRAMES.sub("", output).splitlines() if not _NOISE.search(line)
         ]
-        # MPI's own account of a crash would crowd out Python's, which comes first.
+        # A crash's traceback begins with its innermost frame, which later output must not push out.
         crashes = (i for i, line in enumerate(lines) if line.startswith("Fatal Python error"))
         quoted = lines[next(crashes, -_QUOTED_LINES) :][:_QUOTED_LINES]
         return "\n  ".join([" The last output:", *quoted]) if quoted else ""
