@@ -62,6 +62,7 @@ class MpiLibrary(NamedTuple):
     version: str
     path: str | None
     has_pmix: bool = False  # It is linked with the PMIx library.
+    has_ofi: bool = False  # It is an MPICH that was built with libfabric.
 
     def __str__(self) -> str:
         return f"{self.vendor} {self.version}"
@@ -310,7 +311,8 @@ def _inspect_library() -> MpiLibrary:
     path = _file_defining("PMPI_Init", MPI.__file__)
     # Not PMIx_Init: MPICH has one of its own, which talks only to Hydra.
     has_pmix = _file_defining("PMIx_server_init", MPI.__file__) is not None
-    return MpiLibrary(vendor, _first_version(banner), path, has_pmix)
+    has_ofi = re.search(r"MPICH Device:.*\bofi\b", banner) is not None
+    return MpiLibrary(vendor, _first_version(banner), path, has_pmix, has_ofi)
 
 
 class _DlInfo(ctypes.Structure):

@@ -68,6 +68,9 @@ def launch_command(
     ]
     if not any(arg.partition("=")[0] == "--mpi" for arg in launcher_args):
         options.insert(0, f"--mpi={choose_plugin(library, env)}")
+    is_on_one_node = ranks == 1 or env.get("SLURM_JOB_NUM_NODES") == "1"
+    if _may_overflow_pmi2(library) and not is_on_one_node:
+        defaults["MPIR_CVAR_CH4_NETMOD"] = "ofi"
 
     if in_allocation(env):
         if ranks < _number(env, "SLURM_JOB_NUM_NODES"):
@@ -103,6 +106,14 @@ def terminate_ranks(env: Mapping[str, str]) -> bool:
     steps = _ask([*squeue, "--steps", "--format=%i %j"], env) or ""
     step = re.search(rf"^(\S+) {_step_name()}$", steps, re.MULTILINE)
     return step is not None and _ask(["scancel", "--signal=TERM", step[1]], env) is not None
+
+
+def _may_overflow_pmi2(library: MpiLibrary) -> bool:
+    """Over UCX, MPICH 5 sends each node's address padded with whatever follows it in the heap.
+    If that does not compress, a line passes the 1024 bytes that Slurm reads, and MPI_Init aborts.
+    """
+    is_mpich_5 = library.vendor == mpiexec.MPICH and library.version.startswith("5.")
+    return is_mpich_5 and library.has_ofi and not library.has_pmix
 
 
 def _step_name() -> str:

@@ -80,6 +80,17 @@ def test_a_rank_that_raises_fails_the_job(slurm, script):
     assert batch.describe()["Restarts"] == "0"
 
 
+def test_mpi_starts_whatever_the_heap_holds(slurm):
+    # Over UCX, MPICH 5.0 aborts on this.
+    source = """
+        data = [os.urandom(2000) for _ in range(20000)]
+        del data[::2]
+        report(size=mpicoll.init().size)
+    """
+    job = slurm.submit(SCRIPTS / "cpu.sbatch", write_program(slurm, source)).wait()
+    assert reported(job) == {"size": [4] * 4}
+
+
 def test_a_resilient_job_loses_a_rank_and_completes(slurm):
     program = [EXAMPLES / "resilient_sgd.py", "--steps=10", "--at=5"]
     job = slurm.submit(SCRIPTS / "cpu.sbatch", "--resilient", *program).wait()
