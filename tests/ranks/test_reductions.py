@@ -104,3 +104,8 @@ def test_avg_is_mean(world):
     x = place(np.array([float(world.rank)]))
     result = world.allreduce(x, op="avg" if world.rank % 2 else "mean")
     assert fetch(result).tolist() == [(world.size - 1) / 2]
+
+
+def test_more_distinct_lengths_than_the_meeting_keeps_requests_for(world):
+    for length in [*range(1, 300), 1, 2]:
+        assert (world.allreduce(np.arange(length)) == world.size * np.arange(length)).all()

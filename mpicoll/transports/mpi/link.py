@@ -51,12 +51,20 @@ def abandon(receives: Iterable[MPI.Request], others: Iterable[MPI.Request] = ())
         _abandoned.update({id(request): request for request in (*pending, *others) if request})
 
 
+def is_over(request: MPI.Request) -> bool:
+    """Well or badly."""
+    try:
+        return request.Test()
+    except MPI.Exception:
+        return True
+
+
 def release_abandoned() -> None:
     """Lets go of the buffers that MPI has done with."""
     for key, request in _abandoned.copy().items():
         with suppress(MPI.Exception):
-            if request.Test():
-                _abandoned.pop(key, None)
+            if request.Test() and _abandoned.pop(key, None):
+                request.Free()  # a persistent one outlives its transfer
 
 
 def collective(start: Callable[..., MPI.Request], *arguments: Any) -> Program[None]:
@@ -87,6 +95,10 @@ class Link:
         self.first_tag, self.tags = 0, tag_count() // 2  # the other half is for lanes
         self.isend: Callable[[Any, int, int], MPI.Request] = comm.Isend
         self.irecv: Callable[[Any, int, int], MPI.Request] = comm.Irecv
+
+    def persistent(self, data: Any, peer: int, tag: int, *, sends: bool) -> MPI.Prequest:
+        make = self.comm.Send_init if sends else self.comm.Recv_init
+        return make(data, self.comm_ranks[peer], self.first_tag + tag)
 
     def accept(self, tag: int, status: MPI.Status) -> tuple[int, bytearray, MPI.Request] | None:
         """Starts to receive a message of any length from any rank, if one is there."""

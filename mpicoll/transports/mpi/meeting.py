@@ -6,6 +6,9 @@ the verdict on all.
 
 from __future__ import annotations
 
+from contextlib import suppress
+from typing import Any
+
 from mpi4py import MPI
 
 from mpicoll.step import (
@@ -24,11 +27,13 @@ from mpicoll.step import (
 from mpicoll.transports.interface import Meeting
 from mpicoll.transports.mpi import riding
 from mpicoll.transports.mpi.cube import Cube
-from mpicoll.transports.mpi.link import MEETING_TAG, Link, abandon, keep_for_ever
+from mpicoll.transports.mpi.link import MEETING_TAG, Link, abandon, is_over, keep_for_ever
 from mpicoll.transports.mpi.riding import CALL_BYTES, DATA, HEADER_BYTES, LONGEST_MESSAGE, Ride
 
 # What a rank does with the message that it gets in a round.
 _NONE, _FROM_LOWER, _FROM_HIGHER, _FINAL = range(4)
+
+_MOST_SENDS = 256
 
 
 class MpiMeeting(Meeting):
@@ -37,8 +42,9 @@ class MpiMeeting(Meeting):
     def __init__(self, link: Link) -> None:
         self._link = link
         self._outbox, self._inbox = bytearray(LONGEST_MESSAGE), bytearray(LONGEST_MESSAGE)
-        self._inbox_message = (self._inbox, LONGEST_MESSAGE, MPI.BYTE)
-        self._sending = self._receiving = MPI.REQUEST_NULL
+        # Persistent requests, which cost half as much as new ones. By peer, and a send's length.
+        self._sends: dict[tuple[int, int], MPI.Prequest] = {}
+        self._receives: dict[int, MPI.Prequest] = {}
         cube = Cube(link.rank, link.size)
         # Each round's peer, whether this rank sends to it, and what it gets.
         self._rounds = [
@@ -65,15 +71,17 @@ class MpiMeeting(Meeting):
 
         for peer, sends, gets in self._rounds:
             if sends:
-                self._sending = link.isend((outbox, length, MPI.BYTE), peer, MEETING_TAG)
+                sending = self._sends.get((peer, length)) or self._new_send(peer, length)
+                sending.Start()
             if gets:
-                self._receiving = link.irecv(self._inbox_message, peer, MEETING_TAG)
-            while not self._sending.Test():
-                yield False
-            while not self._receiving.Test():
+                receiving = self._receives.get(peer) or self._new_receive(peer)
+                receiving.Start()
+            while sends and not sending.Test():
                 yield False
             if not gets:
                 break
+            while not receiving.Test():
+                yield False
             if gets != _FINAL and inbox.startswith(header):
                 if length == HEADER_BYTES:
                     continue
@@ -112,7 +120,27 @@ class MpiMeeting(Meeting):
             ride.unload(step, memoryview(outbox)[body_start:length], link.rank, link.size)
         return DONE
 
+    def _new_send(self, peer: int, length: int) -> MPI.Prequest:
+        if len(self._sends) >= _MOST_SENDS:
+            self._sends.pop(next(iter(self._sends))).Free()
+        message = self._outbox, length, MPI.BYTE
+        request = self._link.persistent(message, peer, MEETING_TAG, sends=True)
+        return self._sends.setdefault((peer, length), request)
+
+    def _new_receive(self, peer: int) -> MPI.Prequest:
+        request = self._link.persistent(self._inbox, peer, MEETING_TAG, sends=False)
+        return self._receives.setdefault(peer, request)
+
     def abandon(self) -> None:
-        # A signal may have struck between MPI's return and the assignment of a request.
         keep_for_ever(self._outbox, self._inbox)
-        abandon([self._receiving], [self._sending])
+        abandon(_take_active(self._receives), _take_active(self._sends))
+
+    def release(self) -> None:
+        for requests in (self._sends, self._receives):
+            while requests:
+                with suppress(MPI.Exception):
+                    requests.popitem()[1].free()
+
+
+def _take_active(requests: dict[Any, MPI.Prequest]) -> list[MPI.Prequest]:
+    return [requests.pop(key) for key in list(requests) if not is_over(requests[key])]

@@ -10,7 +10,7 @@ from typing import Any
 
 from mpi4py import MPI
 
-from mpicoll.transports.mpi.link import Link, abandon
+from mpicoll.transports.mpi.link import Link, abandon, is_over
 
 
 class Post:
@@ -54,15 +54,8 @@ class Post:
                 pass
             arriving.popleft()
         if self._sending:
-            self._sending = [(peer, sent) for peer, sent in self._sending if not _is_over(sent)]
+            self._sending = [(peer, sent) for peer, sent in self._sending if not is_over(sent)]
         return records
 
     def abandon(self) -> None:
         abandon((), [*(sent for _, sent in self._sending), *(r for _, _, r in self._arriving)])
-
-
-def _is_over(request: MPI.Request) -> bool:
-    try:
-        return request.Test()
-    except MPI.Exception:
-        return True
