@@ -158,7 +158,7 @@ class Arrays:
                 return np.from_dlpack(x), NUMPY
         elif writes and not isinstance(x, np.ndarray):
             raise TypeError(f"{name} must be an array; got {type(x).__name__}")
-        return np.asarray(x), NUMPY
+        return np.asarray(tensors.unwrapped(x, name)), NUMPY
 
     def describe(self, x: object, name: str = "x") -> tuple[Spec, Origin]:
         """For an argument that is only compared, never read."""

@@ -76,6 +76,16 @@ def view(tensor: Any, name: str, *, writes: bool) -> HostBuffer:
     return np.asarray(_Memory(tensor.untyped_storage(), interface)).view(dtype)
 
 
+def unwrapped(items: Any, name: str) -> Any:
+    """Nested lists with views for their tensors, which NumPy would read by `Tensor.numpy()`."""
+    if TORCH not in sys.modules or not isinstance(items, (list, tuple)):
+        return view(items, name, writes=False) if is_off_gpu(items) else items
+    holders = list, tuple, sys.modules[TORCH].Tensor
+    if not any(issubclass(kind, holders) for kind in set(map(type, items))):
+        return items
+    return [unwrapped(item, f"{name}[{index}]") for index, item in enumerate(items)]
+
+
 def allocate(element: Element, shape: tuple[int, ...]) -> tuple[Any, HostBuffer]:
     torch = sys.modules[TORCH]
     try:

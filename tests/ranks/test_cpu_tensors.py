@@ -102,8 +102,19 @@ def test_lazy_and_expanded_views_are_read_by_value(world):
             assert_tensor(call(x), values * world.size)
 
 
-def freed():
-    tensor = torch.ones(2)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_list_of_tensors_is_read_as_one_array(world, dtype):
+    losses = [torch.tensor(value, dtype=dtype, requires_grad=True) * 1 for value in (1.0, 2.0)]
+    out = torch.zeros(2, 2, dtype=dtype)
+    world.allreduce([losses, tuple(losses[::-1])], op="max", out=out)
+    assert out.tolist() == [[1, 2], [2, 1]]
+    row = torch.ones(3, dtype=dtype)
+    assert world.allreduce([row, row]).shape == (2, 3)
+    assert row.resize_(1000).shape == (1000,)
+
+
+def freed(offset=0):
+    tensor = torch.ones(offset + 2)[offset:]
     tensor.untyped_storage().resize_(0)
     return tensor
 
@@ -127,6 +138,9 @@ def wrapper():
         ("x", lambda: torch.nested.nested_tensor([torch.ones(2), torch.ones(1)]), "nested"),
         ("x", lambda: torch.ones(2).to(torch.float8_e5m2), "float8_e5m2"),
         ("x", freed, "no memory"),
+        ("x", lambda: freed(offset=10), "no memory"),
+        ("x", lambda: [freed(offset=10)], r"x\[0\] is a Tensor with no memory"),
+        ("out", lambda: freed(offset=10), "no memory"),
         ("x", wrapper, "no memory"),
         ("out", lambda: torch.ones(2, device="meta"), "out is a tensor on meta"),
         ("out", lambda: torch.ones(1).expand(2), "overlaps itself"),
@@ -142,6 +156,17 @@ def test_an_unfit_tensor_is_refused_on_every_rank(world, argument, make, words):
     with pytest.raises(mpicoll.PeerError if world.rank else (TypeError, ValueError), match=words):
         world.allreduce(**arguments)
     assert out.tolist() == [0, 0]
+
+
+def test_a_repeated_fused_call_notices_that_a_storage_was_freed(world):
+    flat = torch.ones(6)
+    parts = [flat[2:4], flat[4:]]
+    for _ in range(2):
+        world.allreduce_many(parts, out=parts)
+    if world.rank == 0:
+        flat.untyped_storage().resize_(0)
+    with pytest.raises(mpicoll.PeerError if world.rank else TypeError, match="no memory"):
+        world.allreduce_many(parts, out=parts)
 
 
 @pytest.mark.parametrize("dtype", [torch.int64, torch.bfloat16])

@@ -39,7 +39,7 @@ enum { TYPE_COUNT = sizeof TYPES / sizeof *TYPES };
 /* Looked up once, and kept for the life of the process. */
 static struct {
     PyObject *tensor, *parameter, *is_neg, *is_conj, *storage, *to_dlpack, *empty, *empty_like;
-    PyObject *cpu, *empty_keywords, *dtypes[TYPE_COUNT];
+    PyObject *offset, *cpu, *empty_keywords, *dtypes[TYPE_COUNT];
     const struct dl_exchange *exchange;
     bool is_bound, is_unusable;
 } torch;
@@ -85,6 +85,7 @@ static bool bind_torch(void)
         FIND(&torch.is_neg, torch.tensor, "is_neg") &&
         FIND(&torch.is_conj, torch.tensor, "is_conj") &&
         FIND(&torch.storage, torch.tensor, "untyped_storage") &&
+        FIND(&torch.offset, torch.tensor, "storage_offset") &&
         FIND(&torch.to_dlpack, module, "utils", "dlpack", "to_dlpack") &&
         FIND(&torch.empty, module, "empty") && FIND(&torch.empty_like, module, "empty_like") &&
         (torch.cpu = PyObject_CallMethod(module, "device", "s", "cpu")) &&
@@ -158,6 +159,15 @@ static bool denies(PyObject *method, PyObject *tensor)
     return is_false;
 }
 
+/* A view into a storage that was freed, as FSDP does, has its offset for an address. */
+static bool has_memory(const struct array *array, PyObject *tensor)
+{
+    PyObject *answer = PyObject_CallOneArg(torch.offset, tensor);
+    Py_ssize_t offset = answer ? PyLong_AsSsize_t(answer) : -1;
+    Py_XDECREF(answer);
+    return offset >= 0 && (uintptr_t)array->data != (size_t)offset * array->itemsize;
+}
+
 /* The general path meets the same error. An interruption is left set, for the caller to raise. */
 static void forget_error(void)
 {
@@ -169,7 +179,8 @@ bool describe_tensor(struct array *array, PyObject *object)
 {
     /* DLPack says nothing of a lazy negation or conjugation. */
     if (is_tensor(object) && read_tensor(array, object) && denies(torch.is_neg, object) &&
-        (!PyTypeNum_ISCOMPLEX(array->type_number) || denies(torch.is_conj, object)))
+        (!PyTypeNum_ISCOMPLEX(array->type_number) || denies(torch.is_conj, object)) &&
+        has_memory(array, object))
         return true;
     forget_error();
     return false;
