@@ -6,6 +6,7 @@ import sys
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from mpicoll.group import Group
@@ -20,6 +21,7 @@ def init_process_group(
     *,
     timeout: float | timedelta | None = None,
     store: dist.Store | None = None,
+    device_id: torch.device | int | None = None,
 ) -> None:
     """Starts torch.distributed over mpicoll, with no address, port or environment variable.
 
@@ -28,6 +30,7 @@ def init_process_group(
             gets a duplicate, so `destroy_process_group` leaves this group open.
         timeout: How long a call may take, in seconds or as a timedelta. Default: the group's.
         store: Only for what needs one, such as `new_group(backend="gloo")`.
+        device_id: This rank's GPU, on which NCCL connects at once. All ranks give one, or none.
     """
     if group is not None and not isinstance(group, Group):
         raise TypeError(f"group must be an mpicoll Group, or left away; got {group!r}")
@@ -38,11 +41,19 @@ def init_process_group(
             "torch.distributed is already initialized. Call "
             "torch.distributed.destroy_process_group() on all ranks first"
         )
-    own = (init() if group is None else group).dup(name="torch")
+    device = _gpu_index(device_id)
+    own = (init(device=device) if group is None else group).dup(name="torch")
     excepthook = sys.excepthook
     try:
         if timeout is not None:
             own.timeout = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+        if device is not None:
+            if own.device != device:
+                raise ValueError(
+                    f"device_id is GPU {device}, but the group's device is {own.device}. Choose "
+                    f"it when the group is made: mpicoll.init(device={device})"
+                )
+            own.connect()
         dist.Backend.register_backend(BACKEND, _create, extended_api=True, devices=["cpu", "cuda"])
         dist.init_process_group(
             BACKEND, store=store or _NO_STORE, rank=own.rank, world_size=own.size, pg_options=own
@@ -55,6 +66,20 @@ def init_process_group(
     finally:
         # torch's hook holds the traceback back until ours returns, and ours ends the job.
         sys.excepthook = excepthook
+
+
+def _gpu_index(device_id: torch.device | int | None) -> int | None:
+    """torch itself is not told: it would then split C++ communicators to make new groups."""
+    if device_id is None or type(device_id) is int:
+        return device_id
+    if not isinstance(device_id, torch.device):
+        raise TypeError(f"device_id must be a torch.device or a GPU's index; got {device_id!r}")
+    if device_id.type != "cuda" or device_id.index is None:
+        raise ValueError(
+            f"device_id must be a GPU with an index, such as cuda:0; got {device_id}. For CPU "
+            "tensors leave it away"
+        )
+    return int(device_id.index)
 
 
 def group_of(process_group: dist.ProcessGroup | None = None) -> Group:

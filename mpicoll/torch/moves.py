@@ -13,6 +13,7 @@ from mpicoll.torch.plan import (
     flat_targets,
     is_uneven,
     movable,
+    note_dtype,
     only,
     source,
     stacked_sources,
@@ -22,12 +23,14 @@ from mpicoll.torch.plan import (
 
 
 def broadcast(plan: Plan, tensors: list[Tensor], root: int) -> None:
+    note_dtype(plan, *tensors)
     tensor = movable(only(tensors))
     plan.set(tensor, root=root, out=tensor)
 
 
 def allgather(plan: Plan, outputs: list[list[Tensor]], inputs: list[Tensor], size: int) -> None:
     x, pieces = only(inputs), only(outputs)
+    note_dtype(plan, x, *pieces)
     if is_uneven(pieces):
         plan.method = "alltoallv"
         plan.set(flat_sources([x]) * size, out=flat_targets(plan, pieces))
@@ -36,6 +39,7 @@ def allgather(plan: Plan, outputs: list[list[Tensor]], inputs: list[Tensor], siz
 
 
 def allgather_single(plan: Plan, out: Tensor, x: Tensor, size: int) -> None:
+    note_dtype(plan, x, out)
     plan.set(movable(x), out=target(plan, out, (size, *x.shape)))
 
 
@@ -52,6 +56,7 @@ def gather(
     plan: Plan, outputs: list[list[Tensor]], inputs: list[Tensor], root: int, size: int
 ) -> None:
     x = only(inputs)
+    note_dtype(plan, x)
     pieces = stacked_targets(plan, only(outputs), x, size) if any(outputs) else None
     plan.set(movable(x), root=root, out=pieces)
 
@@ -60,20 +65,25 @@ def scatter(
     plan: Plan, outputs: list[Tensor], inputs: list[list[Tensor]], root: int, size: int
 ) -> None:
     out = only(outputs)
+    note_dtype(plan, out)
     pieces = stacked_sources(only(inputs), out, size) if any(inputs) else None
     plan.set(pieces, root=root, out=movable(out))
 
 
 def alltoall(plan: Plan, outputs: list[Tensor], inputs: list[Tensor]) -> None:
+    note_dtype(plan, *inputs, *outputs)
     plan.set(flat_sources(inputs), out=flat_targets(plan, outputs))
 
 
 def alltoall_single(
     plan: Plan, out: Tensor, x: Tensor, out_splits: list[int], splits: list[int], size: int
 ) -> None:
+    note_dtype(plan, x, out)
     counts = _counts(x, splits, size, "input")
     out_counts = _counts(out, out_splits, size, "output")
+    # No rank can tell from its own sizes that all are even, and the even call is far quicker.
     if splits or out_splits:
+        plan.notes += ("split sizes: give them on all ranks or on none",)
         plan.method = "alltoallv"
         (flat,), (flat_out,) = flat_sources([x]), flat_targets(plan, [out])
         plan.set(flat.detach().split(counts), out=flat_out.detach().split(out_counts))

@@ -77,6 +77,18 @@ def movable(tensor: Tensor) -> Tensor:
     return tensor if carrier is None else tensor.detach().view(carrier)
 
 
+def note_dtype(plan: Plan, *tensors: Tensor) -> None:
+    """The group compares only the carrier, which several dtypes share."""
+    for tensor in tensors:
+        if tensor.dtype in CARRIERS:
+            if others := {other.dtype for other in tensors} - {tensor.dtype}:
+                raise TypeError(
+                    f"inputs and outputs must have one dtype; got {tensor.dtype} and {others.pop()}"
+                )
+            plan.notes += (str(tensor.dtype),)
+            return
+
+
 def _check_count(tensor: Tensor, shape: Sequence[int], name: str) -> None:
     if tensor.numel() != prod(shape):
         raise ValueError(

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from datetime import timedelta
+from types import SimpleNamespace
 from typing import Any
 
 import torch.distributed as dist
@@ -13,7 +15,8 @@ from mpicoll.call import ANY_SOURCE
 from mpicoll.group import Group
 from mpicoll.torch import moves, reductions
 from mpicoll.torch.plan import Plan, is_uneven, make
-from mpicoll.torch.work import TorchWork, finish
+from mpicoll.torch.work import BackwardOrder, TorchWork, finish
+from mpicoll.work import Work
 
 BACKEND = "mpicoll"
 
@@ -33,6 +36,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         self.group = group
         self._rank, self._size = group.rank, group.size
         self._name = self._description = ""
+        self._order = BackwardOrder()
 
     def __repr__(self) -> str:
         return f"<mpicoll process group over {self.group!r}>"
@@ -54,6 +58,12 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def setGroupDesc(self, description: str) -> None:
         self._description = description
 
+    def _get_backend(self, device: object) -> SimpleNamespace:
+        """Given a `device_id`, torch asks this whether to connect by splitting a communicator."""
+        return SimpleNamespace(
+            supports_splitting=False, supports_time_estimate=False, supports_shrinking=False
+        )
+
     def set_timeout(self, timeout: Any) -> None:
         self.group.timeout = timeout.total_seconds()
 
@@ -64,14 +74,23 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         self.group.abort()
 
     def _issue(self, outputs: Tensors, opts: Any, *steps: Plan) -> TorchWork:
+        self._order.catch_up()
         if opts.asyncOp:
-            return TorchWork(outputs, [(plan, self._call("i", plan)) for plan in steps])
+            calls = [(plan, self._call("i", plan)) for plan in steps]
+            if len(calls) > 1:
+                calls[0][1].add_done_callback(self._abort_if_failed)
+            return TorchWork(outputs, calls, self._order)
         # A small blocking call costs a hundredth of its nonblocking twin.
         for plan in steps:
             result = self._call("", plan)
             if plan.finishers:
                 finish(outputs, [(plan, result)])
         return TorchWork(outputs)
+
+    def _abort_if_failed(self, first: Work) -> None:
+        """Ranks may have queued different numbers of calls, and later ones would pair wrongly."""
+        if first.exception() is not None:
+            self.group.abort()
 
     def _call(self, prefix: str, plan: Plan) -> Any:
         group = self.group
@@ -207,16 +226,29 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         finally:
             group.timeout = usual
 
+    def monitored_barrier(
+        self, timeout: timedelta | None = None, wait_all_ranks: bool = False
+    ) -> None:
+        """Every late rank is named, whatever `wait_all_ranks` says."""
+        opts = c10d.BarrierOptions()
+        opts.asyncOp = False
+        if timeout is not None:
+            opts.timeout = timeout
+        self.barrier(opts)
+
     # Point to point. torch never says that it will wait at once.
 
+    def _message(self, tensors: Tensors, plan: Plan) -> TorchWork:
+        return TorchWork(tensors, [(plan, self._call("i", plan))])
+
     def send(self, tensors: Tensors, dst: int, tag: int = 0) -> TorchWork:
-        return self._issue(tensors, _DEFAULTS, moves.send(tensors, dst, tag))
+        return self._message(tensors, moves.send(tensors, dst, tag))
 
     def recv(self, tensors: Tensors, src: int, tag: int = 0) -> TorchWork:
-        return self._issue(tensors, _DEFAULTS, moves.recv(tensors, src, tag))
+        return self._message(tensors, moves.recv(tensors, src, tag))
 
     def recv_anysource(self, tensors: Tensors, tag: int = 0) -> TorchWork:
-        return self._issue(tensors, _DEFAULTS, moves.recv(tensors, ANY_SOURCE, tag))
+        return self._message(tensors, moves.recv(tensors, ANY_SOURCE, tag))
 
     # Older names, which parts of torch still use.
     _allgather_base = all_gather_single

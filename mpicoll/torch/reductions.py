@@ -60,13 +60,16 @@ def _reduction(
     elif name == "mean":
         name = "sum"
         plan.notes += ("ReduceOp.AVG",)
-        plan.then(lambda _: [_divide(result, size) for result in results])
+        plan.then(lambda _: _divide(results, size))
     return name, inputs
 
 
-def _divide(total: Tensor, size: int) -> Tensor:
+def _divide(totals: Sequence[Tensor], size: int) -> None:
     """Rounds toward zero, as NCCL does. The group's size need not fit the tensor's dtype."""
-    return total.copy_(total.long().div(size, rounding_mode="trunc"))
+    # All are read before any is written, since a tensor may be listed twice.
+    means = [total.long().div(size, rounding_mode="trunc") for total in totals]
+    for total, mean in zip(totals, means, strict=True):
+        total.copy_(mean)
 
 
 def allreduce(plan: Plan, tensors: list[Tensor], op: ReduceOp, size: int) -> None:
@@ -93,6 +96,7 @@ def allreduce_sparse(plan: Plan, tensor: Tensor, op: ReduceOp) -> None:
     parts = zip((own.indices().T, own.values()), widths, strict=True)
     count = len(own.values())
     plan.set(torch.cat([_as(p, torch.uint8).view(count, width) for p, width in parts], dim=1))
+    stream = torch.cuda.current_stream(tensor.device) if tensor.is_cuda else None
 
     def add_up(entries: Tensor) -> None:
         indices, values = entries.split(widths, dim=1)
@@ -103,6 +107,9 @@ def allreduce_sparse(plan: Plan, tensor: Tensor, op: ReduceOp) -> None:
             check_invariants=False,
         )
         tensor.copy_(total.coalesce())
+        if stream is not None:  # these were allocated on another, which could reuse them too early
+            tensor._indices().record_stream(stream)
+            tensor._values().record_stream(stream)
 
     plan.then(add_up)
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from functools import cache
 from time import monotonic
@@ -16,10 +16,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from mpicoll.errors import logger
+from mpicoll.progress import poll_until
 from mpicoll.torch.plan import Plan
 from mpicoll.work import Work
 
 _UNSEEN = "mpicoll: a torch Work that nobody waited for failed: %s"
+_RELIEF_SECONDS = 0.2
 
 
 class _WaitTimeout(TimeoutError, RuntimeError):
@@ -38,6 +40,36 @@ def _has_background_progress() -> bool:
     from mpi4py import MPI
 
     return MPI.Query_thread() == MPI.THREAD_MULTIPLE
+
+
+@contextmanager
+def _relieved() -> Iterator[None]:
+    """A callback may block the background thread, even on another future. If it takes long,
+    a second thread advances the work and minds its deadlines meanwhile."""
+    is_over = threading.Event()
+    relief = threading.Timer(_RELIEF_SECONDS, poll_until, (is_over.is_set, None))
+    relief.name, relief.daemon = "mpicoll-relief", True
+    relief.start()
+    try:
+        yield
+    finally:
+        is_over.set()
+        relief.cancel()
+
+
+class BackwardOrder:
+    """A process group's latest all_reduce whose future was taken in a backward pass.
+
+    That future's callbacks may make calls, as PowerSGD's do. They run whenever the work happens to
+    end, so unless the next call waits for them, each rank has an order of its own.
+    """
+
+    latest: TorchWork | None = None
+
+    def catch_up(self) -> None:
+        if (work := self.latest) is not None and not _thread.is_completing:
+            work.join_callbacks()
+            self.latest = None
 
 
 def finish(outputs: Sequence[Tensor], results: Sequence[tuple[Plan, Any]]) -> None:
@@ -59,16 +91,23 @@ def finish(outputs: Sequence[Tensor], results: Sequence[tuple[Plan, Any]]) -> No
 class TorchWork(dist.Work):  # type: ignore[misc]
     """The Group calls of one torch operation. With none, it has succeeded already."""
 
-    def __init__(self, outputs: list[Tensor], calls: Sequence[tuple[Plan, Work]] = ()) -> None:
+    def __init__(
+        self,
+        outputs: list[Tensor],
+        calls: Sequence[tuple[Plan, Work]] = (),
+        order: BackwardOrder | None = None,
+    ) -> None:
         super().__init__()
         self._outputs = outputs
         self._calls = calls
+        self._order = order
         self._lock = threading.Lock()
         self._is_settled = not calls
         self._error: BaseException | None = None
         self._future: Any = None
+        self._callbacks_done: threading.Event | None = None
         self._has_finishers = any(plan.finishers for plan, _ in calls)
-        if self._has_finishers:
+        if self._has_finishers or len(calls) > 1:
             self._when_done(self._settle)
 
     @property
@@ -168,19 +207,30 @@ class TorchWork(dist.Work):  # type: ignore[misc]
             if self._is_settled:
                 ended.set_result(None)
             else:
-                self._when_done(lambda: self._complete(ended))
+                done = self._callbacks_done = threading.Event()
+                taker = threading.get_ident()
+                self._when_done(lambda: self._complete(ended, done, taker))
             self._join_backward_pass()
         return self._future
 
-    def _complete(self, ended: Any) -> None:
-        self._settle()
+    def _complete(self, ended: Any, done: threading.Event, taker: int) -> None:
         was_completing, _thread.is_completing = _thread.is_completing, True
         try:
-            # Callbacks get this thread's current device, and it may be the background thread.
-            with torch.cuda.device(self._outputs[0].device) if self._is_on_gpu else nullcontext():
+            self._settle()
+            with (
+                nullcontext() if threading.get_ident() == taker else _relieved(),
+                # Callbacks get this thread's current device, and it may be the background thread.
+                torch.cuda.device(self._outputs[0].device) if self._is_on_gpu else nullcontext(),
+            ):
                 ended.set_result(None)
         finally:
             _thread.is_completing = was_completing
+            done.set()
+
+    def join_callbacks(self) -> None:
+        self._join()
+        if self._callbacks_done is not None:
+            self._callbacks_done.wait()
 
     def _join_backward_pass(self) -> None:
         """DDP waits for its futures at the end of the pass. Waiting just before it does is quicker
@@ -188,7 +238,11 @@ class TorchWork(dist.Work):  # type: ignore[misc]
         is_allreduce = self._calls and self._calls[0][0].method == "allreduce"
         if is_allreduce and torch._C._current_graph_task_id() != -1:
             torch.autograd.Variable._execution_engine.queue_callback(self._finish_pass)
+            if self._order is not None and not _thread.is_completing:
+                self._order.latest = self
 
     def _finish_pass(self) -> None:
         self._join()
+        if self._order is not None:
+            self._order.catch_up()
         self._outcome()

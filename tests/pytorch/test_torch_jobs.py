@@ -35,6 +35,10 @@ def test_start_destroy_and_start_again_with_no_address_or_variable():
             init_process_group("gloo")
         with raises(ValueError, "timeout"):
             init_process_group(timeout=-1)
+        with raises(ValueError, "cuda:0", "leave it away"):
+            init_process_group(device_id=torch.device("cpu"))
+        with raises(ValueError, "mpicoll.init(device=99)"):
+            init_process_group(mpicoll.init(), device_id=torch.device("cuda", 99))
         os.environ["TORCH_DIST_INIT_BARRIER"] = "1"
         with raises(RuntimeError, "store="):
             init_process_group()

@@ -220,6 +220,12 @@ def test_ops_that_only_nccl_has_follow_from_gloos_sum(operation, manner, device,
         assert_same(scaled, None if total is None else total / 2)
 
 
+def test_a_tensor_that_is_listed_twice_is_averaged_once(device):
+    x = torch.full((2,), 8, device=device)
+    dist.all_reduce_coalesced([x, x[:]], ReduceOp.AVG)
+    assert x.tolist() == [8, 8]
+
+
 def test_a_bool_sum_is_a_proper_bool(device):
     dist.all_reduce(x := torch.ones(3, dtype=torch.bool, device=device))
     assert x.view(torch.uint8).tolist() == [1] * 3

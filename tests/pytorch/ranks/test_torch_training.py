@@ -63,6 +63,34 @@ def test_ddp_trains_as_on_gloo(variant, device, gloo):
     assert_same(ddp(variant, device, None), ddp(variant, "cpu", gloo), rtol=1e-4, atol=1e-4)
 
 
+def test_calls_from_a_hooks_callbacks_keep_one_order_on_all_ranks(device):
+    issued = []
+
+    def hook(_, bucket):
+        index, gradients = bucket.index(), bucket.buffer()
+
+        def again(_):
+            dist.all_reduce(gradients, dist.ReduceOp.AVG)
+            issued.append((index, "callback"))
+            return gradients
+
+        future = dist.all_reduce(gradients, dist.ReduceOp.AVG, async_op=True).get_future()
+        issued.append((index, "hook"))
+        if RANK == LAST:  # so that its callback runs at once, and the others' may not
+            future.wait()
+        return future.then(again)
+
+    def weights(hook):
+        model = DistributedDataParallel(Model().to(device), bucket_cap_mb=0.0001)
+        if hook:
+            model.register_comm_hook(None, hook)
+        return train(model)
+
+    assert_same(weights(hook), weights(None), rtol=1e-4, atol=1e-4)
+    assert max(index for index, _ in issued) > 1
+    assert issued == [(index, who) for index, _ in issued[::2] for who in ("hook", "callback")]
+
+
 @needs_peers
 def test_backward_raises_our_error(device):
     group = dist.new_group()

@@ -56,6 +56,32 @@ def test_a_future_completes_while_nobody_waits_and_its_callback_may_communicate(
     assert chained.wait().tolist() == [SIZE * SIZE + 1] * 2
 
 
+@needs_peers
+def test_a_callback_may_wait_for_a_later_future(device):
+    world, entered, ended = mpicoll.init(), threading.Event(), threading.Event()
+
+    def issue():
+        return dist.all_reduce(torch.ones(1, device=device), async_op=True).get_future()
+
+    issue().wait()  # the first call on a GPU may block, to connect
+    if RANK:
+        world.barrier()
+        issue().wait()
+        world.barrier()
+        issue().wait()
+        return
+    first, second = issue(), issue()
+    chained = first.then(lambda _: (entered.set(), second.wait())[1])
+    chained.add_done_callback(lambda _: ended.set())
+    # Not waited for yet: a wait would advance the work, in place of the background thread.
+    meetings = [world.ibarrier()]
+    assert entered.wait(120)
+    meetings.append(world.ibarrier())
+    assert ended.wait(120)
+    mpicoll.wait_all(meetings)
+    assert chained.wait()[0].item() == SIZE
+
+
 def test_finished_work_lets_go_of_its_tensors(device):
     x = torch.ones(2, dtype=torch.int64, device=device)
     dist.all_reduce(x, ReduceOp.AVG, async_op=True).get_future().wait()
@@ -134,6 +160,13 @@ BAD_ARGUMENTS = {
             [zeros(1)],
         ),
     ),
+    "one dtype": (
+        dist.all_gather_single,
+        lambda bad: (
+            zeros(SIZE, dtype=torch.float8_e4m3fn if bad else torch.float8_e5m2),
+            zeros(1, dtype=torch.float8_e5m2),
+        ),
+    ),
     "root": (dist.broadcast, lambda bad: (zeros(1), SIZE * bad)),
     "Use SUM or AVG": (
         dist.reduce,
@@ -176,6 +209,53 @@ def test_coalesced_calls_of_different_lengths_do_not_pair_up(gloo):
 
 
 @needs_peers
+def test_calls_after_pending_coalesced_ones_of_different_lengths_do_not_pair_up(gloo):
+    group = dist.new_group()
+    count = 3 if RANK == LAST else 2
+    work = group.all_gather_single_coalesced(
+        [zeros(SIZE) for _ in range(count)], [zeros(1) for _ in range(count)]
+    )
+    with pytest.raises(mpicoll.CollectiveError):
+        work.wait()
+    for step in range(2):
+        with pytest.raises(mpicoll.CollectiveError):
+            dist.all_reduce(torch.tensor([step]), group=group)
+    dist.destroy_process_group(group)
+
+
+@needs_peers
+@pytest.mark.parametrize("odd", [torch.float8_e4m3fn, torch.uint8])
+def test_dtypes_that_move_as_bytes_are_compared(odd, gloo):
+    x = zeros(SIZE, dtype=odd if RANK == LAST else torch.float8_e5m2)
+    rows = [x.clone() for _ in range(SIZE)]
+    for function, *arguments in [
+        (dist.broadcast, x, 0),
+        (dist.all_gather, rows, x),
+        (dist.all_gather_single, x, x[:1].clone()),
+        (dist.gather, x, None if RANK else rows, 0),
+        (dist.scatter, x, None if RANK else rows, 0),
+        (dist.all_to_all, rows, rows),
+        (dist.all_to_all_single, x, x.clone()),
+    ]:
+        with raises(MismatchError, "float8_e5m2", ranks=[LAST]):
+            function(*arguments)
+
+
+@needs_peers
+def test_split_sizes_on_only_some_ranks_get_the_remedy(gloo):
+    splits = [1] * SIZE if RANK == LAST else None
+    with raises(MismatchError, "on all ranks or on none", ranks=[LAST]):
+        dist.all_to_all_single(zeros(SIZE), zeros(SIZE), splits, splits)
+
+
+def test_a_new_group_takes_a_device_id(gloo):
+    group = dist.new_group(device_id=torch.device("cuda", 0))
+    dist.all_reduce(x := torch.ones(1), group=group)
+    assert x.item() == SIZE
+    dist.destroy_process_group(group)
+
+
+@needs_peers
 def test_a_label_exposes_a_skipped_step(device):
     group = mpicoll.torch.group_of()
     group.label = "step 2" if RANK == LAST else "step 1"
@@ -196,13 +276,16 @@ def test_a_message_of_another_shape_is_refused(device):
 
 
 @needs_peers
-@pytest.mark.parametrize("where", ["new_group", "barrier"])
+@pytest.mark.parametrize("where", ["new_group", "barrier", "monitored_barrier"])
 def test_a_late_rank_is_named_at_the_deadline(where, gloo):
     short = {where: {"timeout": timedelta(seconds=0.2)}}
     group = dist.new_group([0, LAST], **short.get("new_group", {}))
     if RANK == 0:
         with raises(CollectiveTimeout, ranks=[1]):
-            dist.barrier(group, **short.get("barrier", {}))
+            if where == "monitored_barrier":
+                group.monitored_barrier(**short[where])
+            else:
+                dist.barrier(group, **short.get("barrier", {}))
     dist.barrier()
     dist.destroy_process_group(group)
 
