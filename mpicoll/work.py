@@ -89,7 +89,13 @@ class Work:
     def _await_or_raise(self, timeout: float | None) -> None:
         if timeout is not None and not timeout >= 0:
             raise ValueError(f"timeout must be None or at least 0 seconds; got {timeout!r}")
-        if not self._await(timeout):
+        try:
+            has_ended = self._await(timeout)
+        except BaseException:
+            if self._has_ended():  # by this very exception, which the program now gets
+                self._if_dropped.detach()
+            raise
+        if not has_ended:
             raise TimeoutError(f"{self._operation.kind} is still pending after {timeout:g} s")
 
     def _order_stream(self) -> None:

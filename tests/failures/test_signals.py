@@ -247,3 +247,20 @@ def test_a_forked_child_is_refused_and_leaves_the_parents_group_alone(ranks, end
         ending,
         ranks=ranks,
     )
+
+
+def test_work_whose_wait_was_interrupted_is_not_logged_as_unseen():
+    job = check(
+        """
+        world = mpicoll.init()
+        if world.rank == 0:
+            once_waiting(signal.raise_signal, signal.SIGINT)
+            with raises(KeyboardInterrupt):
+                world.ibarrier().wait()
+            gc.collect()
+            announce("interrupted")
+        wait_for("interrupted")
+        """,
+        ranks=2,
+    )
+    assert "nobody waited" not in job.stderr, job

@@ -63,8 +63,8 @@ def release_abandoned() -> None:
     """Lets go of the buffers that MPI has done with."""
     for key, request in _abandoned.copy().items():
         with suppress(MPI.Exception):
-            if request.Test() and _abandoned.pop(key, None):
-                request.Free()  # a persistent one outlives its transfer
+            if request.Test() and _abandoned.pop(key, None) is request:
+                request.free()  # a persistent one outlives its transfer
 
 
 def collective(start: Callable[..., MPI.Request], *arguments: Any) -> Program[None]:
