@@ -1,12 +1,11 @@
-"""One group's pending operations: runs them in order, and fails them when the group breaks."""
+"""One group's pending operations: runs them in order, and watches their deadlines."""
 
 from __future__ import annotations
 
 import os
 from collections import Counter, deque
 from collections.abc import Callable
-from contextlib import suppress
-from threading import Lock, get_ident
+from threading import get_ident
 from time import monotonic
 from typing import Any
 
@@ -14,19 +13,18 @@ from mpi4py import MPI
 
 from mpicoll import progress, settings
 from mpicoll.call import POINT_TO_POINT, Kind
-from mpicoll.cause import REBUILD, RECOVER, Cause
 from mpicoll.control import Control
 from mpicoll.errors import (
     GroupClosedError,
     Refusal,
     TransportFailure,
     name_call,
-    quote,
 )
 from mpicoll.gpu import order
 from mpicoll.gpu.work import landed
 from mpicoll.operation import Operation
 from mpicoll.progress import busy_runners, waiting_threads
+from mpicoll.standing import Standing
 from mpicoll.step import Program, failing
 from mpicoll.transports.interface import Meeting
 from mpicoll.watch import Watch
@@ -38,7 +36,6 @@ _WATCH_SECONDS = 5e-3
 _PATIENCE_SECONDS = 2e-3
 _EXPLANATION_SECONDS = 0.5
 _POLLS_BEFORE_YIELDING = 12
-_POLLS_TO_CATCH_UP = 64
 
 
 def _landing(operation: Operation) -> Program[Any]:
@@ -56,14 +53,7 @@ def _awaiting_explanation(failure: MPI.Exception) -> Program[None]:
     raise TransportFailure(f"MPI failed with {failure}") from failure
 
 
-class _NoFastPath:
-    direct = busy = False
-    issued = 0
-
-
-class Schedule:
-    """`lock` guards everything here. It is held for one poll at a time, never across a wait."""
-
+class Schedule(Standing):
     def __init__(
         self,
         group: str,
@@ -72,25 +62,15 @@ class Schedule:
         timeout: float | None,
         abort_transports: Callable[[], None],
     ) -> None:
+        super().__init__(group, control, meeting, abort_transports)
         self.timeout = timeout
-        self.lock = Lock()
-        self.cause: Cause | None = None  # why the group broke
-        self.ended: str | None = None  # why it takes no more calls
-        self.abort_requested = False
-        self.is_forked = False
-        self.is_forgiven = False  # broken, but all ranks have met again since
-        self.group = group
         self._main_thread_only = MPI.Query_thread() < MPI.THREAD_SERIALIZED
-        self.abort_transports = abort_transports
-        self._control = control
-        self._meeting = meeting
-        self._fast_path = meeting.fast_path or _NoFastPath()
         self._watch = Watch(group, control, meeting, settings.warn_after())
         self._collectives: deque[Operation] = deque()
         self._launched = 0  # how many of those, from the first, only wait for the device
         self._messages: dict[Operation, None] = {}
         self._unqueued = False  # a collective is counted, but in no queue
-        self._listen_at = self._watch_at = 0.0
+        self._watch_at = 0.0
         self._fast_path.direct = True
         progress.open_runners[self] = None
 
@@ -99,13 +79,8 @@ class Schedule:
         return not self._collectives and not self._messages
 
     @property
-    def is_own(self) -> bool:
-        """Whether the group broke by this rank's doing."""
-        return self.cause is not None and self.cause.is_fault_of(self._control.rank)
-
-    @property
-    def issued(self) -> int:
-        return self._fast_path.issued
+    def _unfinished(self) -> int:
+        return len(self._collectives) or self._unqueued or self._fast_path.busy
 
     def count_calls(self) -> tuple[int, Counter[tuple[int, int]], Counter[tuple[int | None, int]]]:
         """Collectives, sends and receives so far, done or pending; the last two by peer and tag."""
@@ -120,15 +95,6 @@ class Schedule:
                 (t.peer, t.tag) for t in transfers if t.index is None and not t.matched
             )
             return self.issued, sends, waiting + receives
-
-    def check_process(self, kind: Kind) -> None:
-        if self.is_forked:
-            self.check_open(kind)
-
-    def check_open(self, kind: Kind) -> None:
-        if self.ended is not None:
-            ranks = self.cause.ranks if self.cause else ()
-            raise GroupClosedError(f"{name_call(str(kind), self.group)}: {self.ended}.", ranks)
 
     def check_free(self) -> None:
         """Raises, with the group unharmed, if this thread may not make a call now."""
@@ -293,13 +259,6 @@ class Schedule:
             self._finish(operation, result, error)
         return True
 
-    def _transport_failed(self, failure: Exception) -> None:
-        # A peer's abort shows here as NCCL's error. Its goodbye came first, and has the cause.
-        if isinstance(failure, TransportFailure):
-            self._catch_up()
-        self._breaks_by_death(self._control.roster.dead())
-        self._crash(failure)
-
     def _awaits_device(self, operation: Operation) -> bool:
         """For its own work, or for that of an earlier collective, since they complete in order."""
         has_work = [work.seal() for work in operation.works]
@@ -320,40 +279,6 @@ class Schedule:
             progress.release_callbacks(operation)
         if operation.dropped:
             operation.log_unseen_failure()
-
-    def _listen_if_due(self, now: float) -> None:
-        if now > self._listen_at:
-            self._listen_at = now + _WATCH_SECONDS
-            self._control.poll(self.issued)
-
-    def listen(self) -> None:
-        with self.lock:
-            if self.ended is None and self.abort_requested:
-                self._break(self._aborted())
-            elif self in progress.open_runners:
-                # After its end too, since a long goodbye leaves only as MPI is polled.
-                self._listen_if_due(monotonic())
-                if self.ended is not None and self._control.is_flushed:
-                    progress.open_runners.pop(self, None)
-
-    def request_abort(self) -> None:
-        """For a signal handler, which cannot take the lock."""
-        self.abort_requested = True
-        self._fast_path.direct = False
-
-    def heed_goodbyes(self) -> None:
-        """Breaks the group now if another rank has, though no call is pending."""
-        with self.lock:
-            if self.ended is None:
-                self._catch_up()
-
-    def _catch_up(self) -> None:
-        # MPI may take in one message a poll, and a goodbye comes behind its sender's others.
-        for _ in range(_POLLS_TO_CATCH_UP):
-            self._control.poll(self.issued)
-        causes = [bye.cause for bye in self._control.goodbyes.values() if bye.cause]
-        if causes and self.ended is None:
-            self._break(causes[0])
 
     def _watch_pending(self, now: float) -> None:
         self._watch_at = now + _WATCH_SECONDS
@@ -382,57 +307,6 @@ class Schedule:
         if cause:
             self._break(cause)
 
-    def _breaks_by_death(self, dead: set[int]) -> bool:
-        if dead:
-            self._catch_up()  # they may have said goodbye after all
-            if self.ended is None and (dead := dead - self._control.goodbyes.keys()):
-                self._break(Cause.death_of(dead))
-        return self.ended is not None
-
-    def _aborted(self) -> Cause:
-        return Cause.fault_of(self._control.rank, "aborted the group")
-
-    def _crash(self, error: BaseException) -> None:
-        if self.is_forked:  # what is pending is the parent's
-            return
-        if self.ended is None:
-            self._break(
-                Cause.fault_of(self._control.rank, f"was cut short in a call by {quote(error)}")
-            )
-        self._fail_pending()
-
-    def interrupt(self, error: BaseException) -> None:
-        with self.lock:
-            self._crash(error)
-
-    def give_up(self, cause: Cause) -> None:
-        with self.lock:
-            if self.ended is None:
-                self._catch_up()
-            if self.ended is None and not self._breaks_by_death(self._control.roster.dead()):
-                self._break(cause)
-
-    def abort(self, error: BaseException | None = None) -> None:
-        """Breaks the group; with `error`, because that was raised on this rank."""
-        with self.lock:
-            if self.ended is None:
-                self._break(
-                    Cause.fault_of(self._control.rank, f"raised {quote(error)}")
-                    if error
-                    else self._aborted()
-                )
-
-    def _break(self, cause: Cause) -> None:
-        self.cause = cause
-        self._end(f"it broke when {cause.text}. {RECOVER}")
-        self._meeting.abandon()
-        self._meeting.release()
-        unfinished = len(self._collectives) or self._unqueued or self._fast_path.busy
-        with suppress(MPI.Exception):
-            self._control.say_goodbye(self.issued - unfinished, cause, "failed")
-        self.abort_transports()
-        self._fail_pending()
-
     def _fail_pending(self) -> None:
         for operation in (*self._collectives, *self._messages):
             operation.program.close()
@@ -446,10 +320,6 @@ class Schedule:
                 self._finish(operation, None, self.cause.error(context, self._control.rank))
         busy_runners.pop(self, None)  # a signal may have struck before anything was queued
 
-    def _end(self, reason: str) -> None:
-        self.ended = reason
-        self._fast_path.direct = False
-
     def cancel_unmatched_receives(self) -> None:
         """At exit, nobody is left to read them."""
         with self.lock:
@@ -459,20 +329,3 @@ class Schedule:
                     context = name_call(str(operation.kind), self.group)
                     error = GroupClosedError(f"{context}: the rank exited before a message came.")
                     self._finish(operation, None, error)
-
-    def close_if_idle(self, manner: str) -> bool:
-        with self.lock:
-            if self.ended is None and self.is_idle:
-                self._end(f"it is closed. {REBUILD}")
-                self._meeting.release()
-                self._control.say_goodbye(self.issued, None, manner)
-            return self.ended is not None
-
-    def disown(self) -> None:
-        """In a forked child, which shares its parent's segment and must not touch MPI."""
-        self.lock = Lock()
-        self.is_forked = True
-        self._end(
-            f"it belongs to process {os.getppid()}, and this is a forked child. Return the data "
-            "to the parent and make the call there"
-        )

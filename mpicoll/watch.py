@@ -20,7 +20,7 @@ _ROLL_CALL_SECONDS = 0.75
 _STAGGER_SECONDS = 0.05
 
 # How long a call waits before, and between, looks at the processes of this node.
-_PULSE_SECONDS = 0.1
+_PULSE_SECONDS, _PULSE_SECONDS_PER_PROCESS = 0.1, 2e-3
 
 _LATE_REMEDY = (
     "Look there for a skipped call or a hang; if the work is only slow, raise group.timeout"
@@ -45,11 +45,12 @@ class Watch:
         self._stagger = _STAGGER_SECONDS * math.log2(control.rank + 1)
         self._roll_call: _RollCall | None = None
         self._message_roll_call: _RollCall | None = None
+        self._pulse = max(_PULSE_SECONDS, _PULSE_SECONDS_PER_PROCESS * len(control.roster.on_node))
         self._pulse_at = 0.0
 
     def vanished(self, oldest: Operation, now: float) -> set[int]:
         """The ranks that are seen to have died with no goodbye."""
-        if now < max(self._pulse_at, oldest.started) + _PULSE_SECONDS:
+        if now < max(self._pulse_at, oldest.started) + self._pulse:
             return set()
         self._pulse_at = now
         return self._control.roster.dead() - self._control.goodbyes.keys()

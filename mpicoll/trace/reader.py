@@ -112,7 +112,7 @@ def _head(path: Path, notes: list[str]) -> RankTrace | None:
             int(header[k]) for k in ("rank", "size", "epoch_ns", "clock_ns")
         )
         return RankTrace(path, rank, size, str(header["host"]), epoch, clock)
-    except (StopIteration, ValueError, KeyError, TypeError):
+    except (StopIteration, ValueError, KeyError, TypeError, OverflowError):
         notes.append(f"{path.name} does not start as a trace does, and is left out")
         return None
 
@@ -125,7 +125,7 @@ def _read_calls(trace: RankTrace, notes: list[str]) -> None:
     for line_number, line in lines:
         try:
             _read_event(json.loads(line), trace, groups, pending)
-        except (ValueError, KeyError, TypeError):
+        except (ValueError, KeyError, TypeError, OverflowError):
             damaged.append(line_number)
     if damaged == [line_number]:
         notes.append(f"{trace.path.name} is cut off in its last line")

@@ -223,12 +223,13 @@ def test_what_an_aborted_kernel_sends_is_never_taken_for_a_result(cause):
     check(
         """
         from cupy.cuda import nccl
-        from mpicoll import schedule
+        from mpicoll import schedule, standing
 
         if rank == 0 or sys.argv[1] == "ctrl-c":
             # As if it all happened in an instant, with no routine look at the other ranks between.
             assert schedule._WATCH_SECONDS and schedule._PATIENCE_SECONDS
-            schedule._WATCH_SECONDS = schedule._PATIENCE_SECONDS = 3600
+            assert standing._LISTEN_SECONDS
+            schedule._WATCH_SECONDS = schedule._PATIENCE_SECONDS = standing._LISTEN_SECONDS = 3600
         plain_abort = nccl.NcclCommunicator.abort
 
         def abort_after_sending_garbage(comm):
