@@ -22,6 +22,8 @@ from mpicoll.transports.nccl.connection import finish_aborts
 # A rank that only saw another's failure lets that one's traceback reach the screen first.
 _CULPRIT_FIRST_SECONDS = 1.0
 _FLUSH_SECONDS = 2.0
+# For a resignation that crosses this rank's own. A later one is not sent.
+_CROSSING_SECONDS = 0.2
 
 
 class _Process:
@@ -153,6 +155,8 @@ def _leave_all() -> None:
         )
         _resign_from(members)
         _await_goodbyes()
+        if _process.broken_links and not is_resilient():
+            time.sleep(_CROSSING_SECONDS)
         for link in _process.broken_links:
             link.discard_unread()
     except KeyboardInterrupt:

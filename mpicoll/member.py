@@ -117,7 +117,7 @@ class Member:
     def resign(self) -> None:
         if self.may_shrink:
             self._has_stood = True
-            succession.resign(self.footing, self.control.milestone)
+            succession.resign(self.footing, self.control.milestone, self._departures())
 
     def awaits_survivors(self) -> bool:
         roster = self.footing.roster

@@ -126,7 +126,7 @@ class _Round:
     def resign(self) -> None:
         view, rank = self.election.view, self.link.rank
         if not view.is_decided:
-            peers = set(range(self.link.size)) - self.roster.dead() - self.roster.lost() - {rank}
+            peers = set(range(self.link.size)) - view.gone - self.roster.lost() - {rank}
             self._post.send(View.without([rank], view.milestone), peers)
             self._flush(peers)
             self._post.abandon()
@@ -139,9 +139,13 @@ class _Round:
         progress.poll_until(has_left, _FLUSH_SECONDS)
 
 
-def resign(footing: Footing, milestone: int) -> None:
+def resign(footing: Footing, milestone: int, departures: View) -> None:
     """Spares the ranks that shrink this broken group the wait for this one."""
-    _Round(footing.link, ELECTION_TAG, footing.roster, View(milestone=milestone)).resign()
+    voting = _Round(footing.link, ELECTION_TAG, footing.roster, View(milestone=milestone))
+    voting.election.learn(departures)
+    for _ in range(_READS_TO_CATCH_UP):  # nothing is sent to a rank that will never read it
+        voting.listen()
+    voting.resign()
 
 
 def succeed(
