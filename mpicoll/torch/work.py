@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from datetime import timedelta
 from functools import cache
 from time import monotonic
@@ -16,12 +16,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from mpicoll.errors import logger
-from mpicoll.progress import poll_until
 from mpicoll.torch.plan import Plan
+from mpicoll.torch.relief import stand_by_until
 from mpicoll.work import Work
 
 _UNSEEN = "mpicoll: a torch Work that nobody waited for failed: %s"
-_RELIEF_SECONDS = 0.2
 
 
 class _WaitTimeout(TimeoutError, RuntimeError):
@@ -40,21 +39,6 @@ def _has_background_progress() -> bool:
     from mpi4py import MPI
 
     return MPI.Query_thread() == MPI.THREAD_MULTIPLE
-
-
-@contextmanager
-def _relieved() -> Iterator[None]:
-    """A callback may block the background thread, even on another future. If it takes long,
-    a second thread advances the work and minds its deadlines meanwhile."""
-    is_over = threading.Event()
-    relief = threading.Timer(_RELIEF_SECONDS, poll_until, (is_over.is_set, None))
-    relief.name, relief.daemon = "mpicoll-relief", True
-    relief.start()
-    try:
-        yield
-    finally:
-        is_over.set()
-        relief.cancel()
 
 
 class BackwardOrder:
@@ -217,11 +201,10 @@ class TorchWork(dist.Work):  # type: ignore[misc]
         was_completing, _thread.is_completing = _thread.is_completing, True
         try:
             self._settle()
-            with (
-                nullcontext() if threading.get_ident() == taker else _relieved(),
-                # Callbacks get this thread's current device, and it may be the background thread.
-                torch.cuda.device(self._outputs[0].device) if self._is_on_gpu else nullcontext(),
-            ):
+            if threading.get_ident() != taker:
+                stand_by_until(done)
+            # Callbacks get this thread's current device, and it may be the background thread.
+            with torch.cuda.device(self._outputs[0].device) if self._is_on_gpu else nullcontext():
                 ended.set_result(None)
         finally:
             _thread.is_completing = was_completing
