@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import ctypes
+import fcntl
 import gc
 import io
 import os
 import random
 import signal
+import stat
 import sys
 import threading
 import time
@@ -21,6 +23,7 @@ import numpy as np
 
 _PR_SET_PDEATHSIG = 1
 _ORPHAN_CHECK_SECONDS = 0.2
+_OPEN_FILES = "/proc/self/fd"
 
 # Looked up here, since another thread may hold the dynamic linker's lock at a fork.
 _prctl = getattr(ctypes.CDLL(None), "prctl", None)
@@ -99,6 +102,7 @@ def _live(
         gc.enable()
         _die_with(parent, is_main_thread)
         _unlock_output()
+        _reopen_inputs()
         # Ctrl-C and a scheduler's warning go to every process. What follows is up to the rank.
         signal.set_wakeup_fd(-1)
         for number in signal.valid_signals():
@@ -134,6 +138,22 @@ def _unlock_output() -> None:
         if type(buffer := getattr(stream, "buffer", None)) is io.BufferedWriter:
             # In place, for the log handlers that hold it. This also drops that thread's text.
             io.BufferedWriter.__init__(buffer, buffer.raw)
+
+
+def _reopen_inputs() -> None:
+    """Forks share the position in an open file, so each would read only some of it."""
+    with suppress(OSError):
+        for number in map(int, os.listdir(_OPEN_FILES)):
+            with suppress(OSError):
+                flags, mode = fcntl.fcntl(number, fcntl.F_GETFL), os.fstat(number).st_mode
+                is_seekable = stat.S_ISREG(mode) or stat.S_ISDIR(mode)
+                if is_seekable and flags & os.O_ACCMODE == os.O_RDONLY:
+                    own = os.open(f"{_OPEN_FILES}/{number}", flags & ~os.O_NOFOLLOW)
+                    try:
+                        os.lseek(own, os.lseek(number, 0, os.SEEK_CUR), os.SEEK_SET)
+                        os.dup2(own, number, os.get_inheritable(number))
+                    finally:
+                        os.close(own)
 
 
 def _seed_libraries(seed: int) -> None:
