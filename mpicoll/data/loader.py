@@ -110,9 +110,13 @@ class Loader:
         return self._epoch
 
     def set_epoch(self, epoch: int) -> None:
-        """Makes the next loop run that epoch from its beginning."""
-        self._move_to(Place(self._seed, checked_count(epoch, "epoch", 0), 0))
-        self._is_loaded = False
+        """Makes the next loop run that epoch from its beginning, unless a state that was just
+        loaded lies in it: many programs set the epoch before every loop."""
+        self._check_open()
+        epoch = checked_count(epoch, "epoch", 0)
+        if not (self._is_loaded and epoch == self._epoch):
+            self._move_to(Place(self._seed, epoch, 0))
+            self._is_loaded = False
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last item delivered, as JSON data. It involves no other rank."""
@@ -169,16 +173,21 @@ class Loader:
             items = epoch.start(is_empty)
             yield None
             _check_current(epoch)
-            if (replayed := sum(1 for _ in islice(items, place.position))) < place.position:
+            replayed = sum(1 for _ in islice(items, place.position))
+            _check_current(epoch)
+            if replayed < place.position:
                 raise ValueError(
                     f"the state was saved after {place.position} items, but the epoch now has only "
                     f"{replayed}. The data has changed; start a new epoch with set_epoch"
                 )
             for item in items:
+                if epoch.is_stopped:  # by a signal handler or a thread, which cut this item short
+                    break
                 self._position += 1
                 yield item
                 if epoch.is_stopped:
-                    _check_current(epoch)
+                    break
+            _check_current(epoch)
             epoch.finish()
         except GeneratorExit:
             epoch.abandon()

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterable, Mapping, Sized
 from dataclasses import dataclass
 from itertools import zip_longest
-from types import CodeType
+from types import CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -59,6 +59,8 @@ def _summary(source: object) -> object:
         return [len(source), *(_name_of(field) for item in fields for field in item)]
     if isinstance(source, np.ndarray):
         return source.shape
+    if isinstance(source, (FunctionType, MethodType)):
+        return source.__name__
     try:
         return len(source) if isinstance(source, Sized) else None
     except (TypeError, NotImplementedError):  # a stream whose class has a __len__ all the same
@@ -71,17 +73,22 @@ def _name_of(item: object) -> object:
     return str(item) if isinstance(item, (int, float, np.number)) else None
 
 
-def _code_of(code: CodeType) -> object:
-    plain = (int, float, str, bytes)
-    constants = [c for c in code.co_consts if isinstance(c, plain)]
-    inner = [_code_of(c) for c in code.co_consts if isinstance(c, CodeType)]
-    return [code.co_code.hex(), code.co_names, constants, inner]
+def _code_of(code: object) -> object:
+    """Also takes the constants of code."""
+    if isinstance(code, CodeType):
+        return [code.co_code.hex(), code.co_names, _code_of(code.co_consts)]
+    if isinstance(code, tuple):
+        return [_code_of(part) for part in code]
+    if isinstance(code, frozenset):  # its order differs between processes
+        return sorted(digest(_code_of(part)) for part in code)
+    return code
 
 
 def lambdas_digest(stages: Iterable[Node]) -> dict[str, str]:
     """Lambdas have no name to tell them apart. Their code compares within one Python version."""
-    codes = [getattr(getattr(stage, "function", None), "__code__", None) for stage in stages]
-    lambdas = [_code_of(code) for code in codes if code and code.co_name == "<lambda>"]
+    functions = (s.source if isinstance(s, Pipe) else getattr(s, "function", None) for s in stages)
+    codes = [f.__code__ for f in functions if isinstance(f, FunctionType)]
+    lambdas = [_code_of(code) for code in codes if code.co_name == "<lambda>"]
     return {sys.implementation.cache_tag: digest(lambdas)}
 
 
