@@ -10,13 +10,13 @@ from __future__ import annotations
 import threading
 from collections import deque
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import closing
 from time import monotonic
 
 from mpicoll.call import ANY_SOURCE
 from mpicoll.data.backlog import Backlog
 from mpicoll.data.circuit import Circuit
-from mpicoll.data.errands import Errands
+from mpicoll.data.errands import Errands, has_ended, standing
 from mpicoll.data.packing import pack, trace_of
 from mpicoll.data.share import ASK, LEAVE, PATIENCE_SECONDS, STARVE, Reply, Share, encoded
 from mpicoll.errors import CollectiveError, CollectiveTimeout, name_ranks, quote
@@ -160,8 +160,9 @@ class Dealer(Share):
 
     def _answer(self) -> None:
         if self._group is not None and self._present and self._listening is None:
-            self._listening = self._group.irecv(ANY_SOURCE, tag=self._tag, return_source=True)
-            self._listening.add_done_callback(self._serve)
+            request = self._group.irecv(ANY_SOURCE, tag=self._tag, return_source=True)
+            self._listening = standing(request)
+            request.add_done_callback(self._serve)
         for rank in list(self._asking):
             reply = self.reader.take(rank)
             if reply.items or reply.is_last:
@@ -170,7 +171,7 @@ class Dealer(Share):
     def _reply(self, rank: int, reply: Reply) -> None:
         assert self._group is not None
         self._asking.remove(rank)
-        self._errands.add(self._group.isend(encoded(reply), rank, tag=self._tag))
+        self._errands.add(standing(self._group.isend(encoded(reply), rank, tag=self._tag)))
 
     def take(self, is_starving: bool) -> list[bytes]:
         reply = self.reader.take(0)
@@ -217,6 +218,5 @@ class Dealer(Share):
                 raise error
             self._serve(None)
             if (listening := self._listening) is not None:
-                with suppress(TimeoutError):
-                    listening.exception(0.1)
+                has_ended(listening, 0.1)
         self.reader.join()

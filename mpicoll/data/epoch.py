@@ -39,6 +39,7 @@ class Epoch:
         self._process, self._thread = os.getpid(), get_ident()
         self._locksteps = peers.locksteps()
         self._share: Share | None = None
+        self._pool = Pool(plan.rank, prefetch)
         self._cleanup = ExitStack()
         self._unread = plan.unread({plan.topology.root: place.position}, plan.in_main)
         self._streams = {outlet: FEED + 1 + index for index, outlet in enumerate(plan.outlets)}
@@ -46,8 +47,7 @@ class Epoch:
 
     def start(self, is_empty: bool) -> Iterator[Any]:
         """The epoch's items from its beginning; with `is_empty`, none for this rank."""
-        plan = self._plan
-        pool = Pool(plan.rank, self._prefetch)
+        plan, pool = self._plan, self._pool
         self._cleanup.callback(pool.close)
         try:
             self._peers.await_last_reader()
@@ -66,7 +66,7 @@ class Epoch:
             if plan.dealt in plan.in_workers:
                 pool.feed_from(self._share, plan.dispatch_buffer)
             else:
-                supplied[plan.dealt] = iter(self._share)
+                supplied[plan.dealt] = self._share.items(pool.watch)
         circuit = Circuit(plan.topology, [plan.topology.root], self._start_here, supplied)
         self._cleanup.callback(circuit.close)
         return circuit.outputs[0]
@@ -80,7 +80,8 @@ class Epoch:
 
     def _start_here(self, number: int, inputs: list[Iterator[Any]]) -> Iterable[Any]:
         if number in self._locksteps:
-            return self._locksteps[number].steps(inputs[0], self._raise_readers_error)
+            watch = self._pool.watch if self._plan.outlets else None
+            return self._locksteps[number].steps(inputs[0], self._raise_readers_error, watch)
         return self._run_stage(None, self._unread, number, inputs)
 
     def _raise_readers_error(self) -> None:

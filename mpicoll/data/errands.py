@@ -19,6 +19,21 @@ def said_of(subject: str) -> Iterator[None]:
         raise
 
 
+def has_ended(work: Work, seconds: float) -> bool:
+    """Waits at most that long."""
+    try:
+        work.exception(seconds)
+    except TimeoutError:
+        return False
+    return True
+
+
+def standing(work: Work) -> Work:
+    """For a message that nobody is waiting for yet: however long it takes, no rank is late."""
+    work._operation.warned = True
+    return work
+
+
 class Errands:
     """Calls that nobody may wait for. Their failures are left for the next call to report."""
 

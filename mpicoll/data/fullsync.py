@@ -7,13 +7,14 @@ A rank that fails or leaves issues both without waiting, so it holds nobody up.
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from mpicoll.data.errands import Errands, said_of
+from mpicoll.data.errands import Errands, has_ended, said_of
 from mpicoll.errors import CollectiveError, PeerError, name_ranks, quote
 from mpicoll.group import Group
 from mpicoll.work import Work
@@ -21,23 +22,33 @@ from mpicoll.work import Work
 # The highest wins. BYSTANDER is a rank that failed only because another did.
 _READY, _ENDED, _BYSTANDER, _LEFT, _FAILED = range(5)
 _REPORT = np.dtype([("status", "u1"), ("text", "S511")])
+_WATCH_SECONDS = 0.2
 
 
 class Lockstep:
     def __init__(self, group: Group, errands: Errands) -> None:
         self._group, self._errands = group, errands
         self._flag = np.empty(1, np.int32)
-        self._is_stepping = True
+        self._is_stepping, self._is_settling = True, False
         self._reports: Work | None = None
+        self._open_step: Work | None = None
+        self._last_words: tuple[int, str] | None = None
+        self._leaving = threading.RLock()
 
-    def steps(self, items: Iterator[Any], raise_own_fault: Callable[[], None]) -> Iterator[Any]:
-        """`raise_own_fault` raises an error of this rank's that another rank has met first."""
+    def steps(
+        self,
+        items: Iterator[Any],
+        raise_own_fault: Callable[[], None],
+        watch: Callable[[], None] | None,
+    ) -> Iterator[Any]:
+        """`raise_own_fault` raises an error of this rank's that another rank has met first.
+        `watch` is called during a wait for the other ranks, and may raise."""
         for item in items:
-            if (outcome := self._step(_READY)) != _READY:
+            if (outcome := self._step(_READY, watch)) != _READY:
                 break
             yield item
         else:
-            outcome = self._step(_ENDED)
+            outcome = self._step(_ENDED, watch)
         self._is_stepping = False
         if outcome == _BYSTANDER:
             raise_own_fault()
@@ -45,11 +56,17 @@ class Lockstep:
             self.end()
             self.check()
 
-    def _step(self, status: int) -> int:
+    def _step(self, status: int, watch: Callable[[], None] | None) -> int:
         flag = self._flag
         flag[0] = status
         try:
-            return int(self._group.allreduce(flag, op="max", out=flag)[0])
+            if watch is None:
+                return int(self._group.allreduce(flag, op="max", out=flag)[0])
+            step = self._open_step = self._group.iallreduce(flag, op="max", out=flag)
+            while not has_ended(step, _WATCH_SECONDS):
+                watch()
+            self._open_step = None
+            return int(step.wait()[0])
         except CollectiveError:
             with said_of("fullsync"):  # not around the call, which takes less time than a `with`
                 raise
@@ -59,12 +76,31 @@ class Lockstep:
         self._report(_ENDED, "")
 
     def leave(self, error: BaseException | None) -> None:
-        with suppress(CollectiveError):  # then the group is broken, which the others see too
+        if self._last_words is None:
             if error is None:
-                self._report(_LEFT, "left the loop early, by a break or an exception")
+                self._last_words = _LEFT, "left the loop early, by a break or an exception"
             else:
                 status = _BYSTANDER if isinstance(error, CollectiveError) else _FAILED
-                self._report(status, f"raised {quote(error)}")
+                self._last_words = status, f"raised {quote(error)}"
+        if (step := self._open_step) is None:
+            self.settle()
+        else:  # its outcome decides which calls come next
+            step.add_done_callback(lambda _: self.settle())
+            self._errands.add(step)
+
+    def settle(self) -> None:
+        """After `leave`: makes the epoch's last calls, once a step that is still open has ended."""
+        with self._leaving, suppress(CollectiveError):  # the others see a broken group too
+            if (words := self._last_words) is None or self._is_settling:
+                return
+            self._is_settling = True  # any call made here may run the step's callback
+            try:
+                if self._open_step is not None:
+                    self._is_stepping = self._open_step.wait()[0] == _READY
+                    self._open_step = None
+                self._report(*words)
+            finally:
+                self._is_settling = False
 
     def _report(self, status: int, text: str) -> None:
         group = self._group

@@ -14,8 +14,9 @@ from mpicoll.data.errands import Errands, said_of
 from mpicoll.data.fullsync import Lockstep
 from mpicoll.data.plan import Plan
 from mpicoll.data.share import RemoteShare, Share
-from mpicoll.errors import CollectiveError, MismatchError, name_ranks
+from mpicoll.errors import CollectiveError, MismatchError, name_ranks, quote
 from mpicoll.group import Group
+from mpicoll.wrappers.managed import Managed
 
 _MOST_VARIANTS = 4
 _EXIT_SECONDS = 2.0
@@ -34,6 +35,7 @@ class Peers:
         self._reports, self._messages = Errands(), Errands()
         self._dispatch: Group | None = None
         self._fullsyncs: dict[int, Group] = {}
+        self._locksteps: dict[int, Lockstep] = {}
         self._dealer: Dealer | None = None
         self._epochs = 0
         self._is_retired = False
@@ -44,8 +46,15 @@ class Peers:
     def _dup(self) -> Group | None:
         if self._parent is None or self._parent.size == 1:
             return None
-        self._groups.append(self._parent.dup())
-        return self._groups[-1]
+        group = self._parent.dup()
+        if group is None and isinstance(self._parent, Managed) and (error := self._parent.error):
+            raise CollectiveError(
+                "Loader: this step has failed, so make the loader after the next begin_step(). "
+                f"It failed with {quote(error)}",
+                getattr(error, "ranks", ()),
+            ) from error
+        self._groups.append(group)
+        return group
 
     def connect(self, plan: Plan) -> None:
         if plan.dealt is not None and (group := self._dup()):
@@ -69,7 +78,10 @@ class Peers:
 
     def locksteps(self) -> dict[int, Lockstep]:
         """For a new epoch, by the number of the stage."""
-        return {number: Lockstep(group, self._reports) for number, group in self._fullsyncs.items()}
+        for lockstep in self._locksteps.values():
+            lockstep.settle()
+        self._locksteps = {n: Lockstep(g, self._reports) for n, g in self._fullsyncs.items()}
+        return self._locksteps
 
     def await_last_reader(self) -> None:
         """No worker may be forked, and no reader started, in the middle of its last read."""

@@ -75,11 +75,17 @@ class Pool:
                     assert self._feed is not None and self._feed.share.error is not None
                 raise self._feed.share.error
 
+    def watch(self) -> None:
+        """For a rank that is waiting for something else: raises if a worker has died."""
+        self._tend(None)
+
     def _tend(self, awaited: _Worker | None) -> None:
         """Feeds the workers, reads what they sent, and raises if one has died."""
         patience = _REAP_SECONDS if awaited else 0
         if self._feed is not None and self._feed.top_up(awaited):
             patience = min(patience, _TEND_SECONDS)
+        if awaited is not None:
+            awaited.channel.flush()  # it may be waiting for acknowledgements that found no room
         for descriptor, events in self._poller.poll(patience * 1000):
             worker = self._live[descriptor]
             worker.channel.receive()

@@ -6,19 +6,21 @@ last reply or wants no more. Epochs alternate between two tags.
 
 from __future__ import annotations
 
+import math
 import pickle
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from time import monotonic
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from mpicoll.data.errands import Errands, said_of
+from mpicoll.data.errands import Errands, has_ended, said_of, standing
 from mpicoll.data.packing import RemoteTraceback
-from mpicoll.errors import CollectiveError, CollectiveTimeout, PeerError
+from mpicoll.errors import CollectiveError, CollectiveTimeout, PeerError, logger
 from mpicoll.group import Group
+from mpicoll.settings import warn_after
 from mpicoll.work import Work
 
 # REMIND makes rank 0 look again, as it has no other clock while it waits in the program's own
@@ -27,7 +29,9 @@ ASK, REMIND, STARVE, LEAVE = range(4)
 PATIENCE_SECONDS = 2.0
 NAP_SECONDS = 1e-3
 _LONGEST_REMINDER_SECONDS = 0.25
-_LONGEST_SILENCE_SECONDS = 10.0  # or rank 0's receive would warn of a rank that is only slow
+# Rank 0 gives up on a rank that it does not hear from, which may only be slow.
+_LONGEST_SILENCE_SECONDS = 10.0
+_SIGNS_OF_LIFE = 8  # at least, within a timeout
 
 
 class Reply(NamedTuple):
@@ -56,12 +60,14 @@ class Share(ABC):
     def leave(self) -> None:
         """Gives up the rest, without waiting. Idempotent."""
 
-    def __iter__(self) -> Iterator[Any]:
+    def items(self, watch: Callable[[], None]) -> Iterator[Any]:
+        """`watch` is called during a wait, and may raise."""
         advance_at = 0.0
         while not self.is_over:
             items = self.take(True)
             if not items and not self.is_over:
                 self.advance(NAP_SECONDS)
+                watch()
             for item in items:
                 yield pickle.loads(item)
                 if monotonic() > advance_at:
@@ -79,15 +85,16 @@ class RemoteShare(Share):
         self._has_left = False
         self._starved_since: float | None = None
         self._remind_at = 0.0
+        self._warn_after = warn_after()
         self._reply = self._ask()
 
     def _tell(self, word: int) -> None:
         self._told_at = monotonic()
-        self._errands.add(self._group.isend(word, 0, tag=self._tag))
+        self._errands.add(standing(self._group.isend(word, 0, tag=self._tag)))
 
     def _ask(self) -> Work:
         self._tell(ASK)
-        return self._errands.add(self._group.irecv(0, tag=self._tag))
+        return self._errands.add(standing(self._group.irecv(0, tag=self._tag)))
 
     def take(self, is_starving: bool) -> list[bytes]:
         if self.is_over:
@@ -123,17 +130,24 @@ class RemoteShare(Share):
                 "another library's collective, end the pipeline with fullsync().",
                 [0],
             )
+        if waited > self._warn_after:
+            self._warn_after = math.inf
+            logger.warning(
+                "mpicoll: dispatch: rank %d has waited %.0f s for rank 0 to deal an item",
+                self._group.rank,
+                waited,
+            )
         if now > self._remind_at:
             self._remind_at = now + min(NAP_SECONDS + waited / 4, _LONGEST_REMINDER_SECONDS)
             self._tell(STARVE if waited > PATIENCE_SECONDS else REMIND)
 
     def advance(self, seconds: float = 0) -> None:
-        if not self._has_left and monotonic() - self._told_at > _LONGEST_SILENCE_SECONDS:
+        silence = min(_LONGEST_SILENCE_SECONDS, (self._timeout or math.inf) / _SIGNS_OF_LIFE)
+        if not self._has_left and monotonic() - self._told_at > silence:
             self._tell(REMIND)
         if self._starved_since is not None and seconds:  # in one wait, so that it gets to sleep
             seconds = max(seconds, self._remind_at - monotonic())
-        with suppress(TimeoutError):
-            self._reply.exception(seconds)
+        has_ended(self._reply, seconds)
 
     def leave(self) -> None:
         if not self._has_left:

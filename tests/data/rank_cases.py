@@ -12,7 +12,14 @@ from pathlib import Path
 import pytest
 from pipelines import RESUMABLE, InMain, check_resumes, children, wait_until
 
-from mpicoll import CollectiveTimeout, GroupClosedError, MismatchError, PeerError, departures
+from mpicoll import (
+    CollectiveTimeout,
+    GroupClosedError,
+    MismatchError,
+    PeerError,
+    departures,
+    history,
+)
 from mpicoll.data import Loader, Pipe, WorkerError, dealer, share
 
 pytestmark = pytest.mark.mpi
@@ -304,7 +311,7 @@ def test_memory_is_flat_over_100_epochs(world):
 
         tracemalloc.start()
         try:
-            settled = in_use_after(10)
+            settled = in_use_after(history.LENGTH)  # each group keeps that many calls
             assert in_use_after(100) - settled < 30_000
         finally:
             tracemalloc.stop()

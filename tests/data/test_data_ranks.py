@@ -82,3 +82,125 @@ def test_a_late_rank_is_named_and_a_killed_one_leaves_no_process():
     """
     job = faults.run(source, ranks=2)
     assert job.returncode != 0 and "named" in job.stdout and not job.orphans, job
+
+
+@pytest.mark.parametrize("env", [{}, SINGLE], ids=["threads", "THREAD_SINGLE"])
+def test_a_killed_worker_is_noticed_while_fullsync_waits_for_a_late_rank(env):
+    source = """
+        from mpicoll.data import Loader, Pipe, WorkerError
+        world = mpicoll.init()
+        def stall(_):
+            yield from [os.getpid()] * length
+            if then == "goes on" or (world.rank == 0 and then != "mended"):
+                hang()
+        pipe = Pipe([0]).shard("workers").flat_map(stall).fullsync()
+        with Loader(pipe, group=world, workers=1) as loader:
+            for then in ("goes on", "ends", "leaves"):
+                length = 1 if world.rank == 1 and then == "ends" else 3
+                items = iter(loader)
+                worker = next(items)
+                if world.rank == 0:
+                    once_waiting(os.kill, worker, signal.SIGKILL)
+                    with raises(WorkerError, "SIGKILL"):
+                        next(items)
+                    announce(then)
+                else:
+                    wait_for(then)
+                    if then != "leaves":
+                        with raises(PeerError, "SIGKILL", ranks=[0]):
+                            list(items)
+            then = "mended"
+            assert len(list(loader)) == 3
+    """
+    job = faults.check(source, ranks=2, env=env, timeout=30)
+    assert not job.stderr and not job.orphans, job
+
+
+def test_dispatch_warns_of_a_wait_but_not_of_a_pause():
+    source = """
+        from mpicoll.data import Loader, Pipe
+        import logging
+        os.environ["MPICOLL_WARN_AFTER"] = "600"
+        world = mpicoll.init()
+        os.environ["MPICOLL_WARN_AFTER"] = "1"  # for the loader's groups
+        def read():
+            yield from range(2)
+            wait_for("resumed")
+            yield from range(2, 20)
+        with Loader(Pipe(read).dispatch(), group=world) as loader:
+            items = iter(loader)
+            assert next(items) == world.rank
+            world.barrier()
+            time.sleep(1.5)
+            world.barrier()
+            logging.getLogger("mpicoll").addFilter(lambda _: announce("resumed") or True)
+            assert len(list(items)) == 9
+    """
+    job = faults.check(source, ranks=2)
+    assert "recv" not in job.stderr and "for rank 0 to deal an item" in job.stderr, job
+
+
+def test_rank_0_waits_at_its_close_for_a_rank_that_is_slow_but_moving():
+    source = """
+        from mpicoll.data import Loader, Pipe
+        world = mpicoll.init()
+        with Loader(Pipe(range(4000)).dispatch(500), group=world) as loader:
+            items = iter(loader)
+            world.timeout = 3
+            loader._current._share._timeout = 3  # so that no collective is hurried
+            if world.rank == 1:
+                got = [time.sleep(0.01 * (n < 1000)) or n for n in items]
+                assert got == list(range(1, 4000, 2))
+    """
+    faults.check(source, ranks=2)
+
+
+@pytest.mark.parametrize("split", ["shard", "dispatch"])
+def test_a_managed_group_goes_on_with_a_new_loader(split):
+    source = f"""
+        from mpicoll.data import Loader, Pipe
+        managed = mpicoll.Managed(mpicoll.init())
+        pipe = Pipe(range(24)).{split}().fullsync()
+        loader, sums = None, []
+        while True:
+            managed.begin_step()
+            try:
+                if loader is None:
+                    items = iter(loader := Loader(pipe, group=managed, workers=1, seed=1))
+                item = next(items, None)
+            except CollectiveError as error:
+                managed.report_error(error)
+            else:
+                if managed.step == 2 and managed.rank == 2:
+                    die()
+                total = managed.allreduce(item or 0)
+            if not managed.should_commit():
+                loader.close()
+                loader = None
+            elif item is None:
+                break
+            else:
+                sums.append(total)
+        loader.close()
+        assert sums == [3, 12, *range(1, 48, 4)], sums
+    """
+    job = faults.check(source, ranks=3, lost=1)
+    assert not job.orphans, job
+
+
+def test_a_loader_is_not_made_in_a_failed_step():
+    source = """
+        from mpicoll.data import Loader, Pipe
+        managed = mpicoll.Managed(mpicoll.init())
+        managed.begin_step()
+        if managed.rank == 1:
+            managed.report_error(OSError("bad block"))
+        with raises(CollectiveError, "Loader", "bad block"):
+            Loader(Pipe(range(4)).shard().fullsync(), group=managed)
+        assert not managed.should_commit()
+        managed.begin_step()
+        with Loader(Pipe(range(4)).shard().fullsync(), group=managed) as loader:
+            assert list(loader) == [managed.rank, managed.rank + 2]
+        assert managed.should_commit()
+    """
+    faults.check(source, ranks=2)

@@ -126,3 +126,54 @@ def test_data_that_has_shrunk_is_an_error():
     del data[5:]
     with pytest.raises(ValueError, match="after 8 items, but the epoch now has only 5"):
         list(loader)
+
+
+def test_setting_the_epoch_before_each_loop_keeps_a_loaded_place():
+    expected, first, second = list(build()), build(), build()
+    got = list(islice(first, 3))
+    second.load_state_dict(first.state_dict())
+    second.set_epoch(0)
+    assert got + list(second) == expected
+    second.set_epoch(0)
+    assert list(second) == expected
+    second.load_state_dict(first.state_dict())
+    second.set_epoch(1)
+    assert list(second) == list(first)
+
+
+def training_set():
+    return range(30)
+
+
+def validation_set():
+    return range(30, 60)
+
+
+@pytest.mark.parametrize(
+    "saved, other",
+    [
+        ({"source": training_set}, {"source": validation_set}),
+        ({"source": lambda: range(30)}, {"source": lambda: range(40)}),
+        ({"keep": lambda x: x in (1, 2)}, {"keep": lambda x: x in (1, 3)}),
+        ({"keep": lambda x: x in {1, "a"}}, {"keep": lambda x: x in {1, "b"}}),
+    ],
+)
+def test_a_state_from_other_functions_is_refused(saved, other):
+    state = build(**saved).state_dict()
+    build(**saved).load_state_dict(state)
+    with pytest.raises(ValueError, match="another pipeline"):
+        build(**other).load_state_dict(state)
+
+
+@pytest.mark.parametrize("drop_last", [False, True])
+def test_a_close_in_the_middle_of_an_item_does_not_move_the_place(drop_last):
+    def interrupt(n):
+        if n == 4:
+            loader.close()  # as a signal handler or another thread would
+        return n
+
+    got, loader = [], Loader(Pipe(range(30)).map(interrupt).batch(3, drop_last))
+    with pytest.raises(RuntimeError, match="epoch is over"):
+        got.extend(loader)
+    assert got == [[0, 1, 2]]
+    assert (loader.epoch, loader.state_dict()["position"]) == (0, 1)

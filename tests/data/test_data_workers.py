@@ -4,11 +4,13 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import textwrap
 import threading
 import time
 import traceback
 import tracemalloc
+from contextlib import closing
 from importlib.util import find_spec
 
 import numpy as np
@@ -16,6 +18,8 @@ import pytest
 from pipelines import InMain, children, is_running, wait_until
 
 from mpicoll.data import Loader, Pipe, WorkerError
+from mpicoll.data.backlog import Backlog
+from mpicoll.data.channel import Channel
 
 
 @pytest.fixture(autouse=True)
@@ -318,3 +322,72 @@ def test_memory_is_flat_over_100_epochs(split):
         finally:
             tracemalloc.stop()
     wait_until(lambda: threading.active_count() <= threads)
+
+
+@pytest.mark.parametrize("kind", ["lines", "seeks", "folder"])
+def test_workers_do_not_share_the_position_of_an_open_file(kind, tmp_path):
+    lines = [b"%07d\n" % n for n in range(30_000 if kind == "lines" else 300)]
+    (path := tmp_path / "lines").write_bytes(b"".join(lines))
+    with open(path, "rb", buffering=-1 if kind == "lines" else 0) as file:
+        assert file.read(8) == lines.pop(0)
+        if kind == "folder":
+            with os.scandir(tmp_path) as entries:
+                pipe = Pipe(entry.name for entry in entries).flat_map(list).shard()
+                assert list(Loader(pipe, workers=2)) == list("lines")
+            return
+
+        def read(n):
+            file.seek(8 * n)
+            os.sched_yield()
+            return file.read(8)
+
+        pipe = Pipe(map(bytes, file)) if kind == "lines" else Pipe(range(1, 300)).map(read)
+        position = file.tell()
+        assert list(Loader(pipe.shard(), workers=2)) == lines
+        assert file.tell() == position
+
+
+def test_a_killed_worker_is_noticed_while_a_dispatch_is_awaited():
+    is_over = threading.Event()
+
+    def read():
+        yield 0
+        is_over.wait(60)
+
+    pipe = InMain(Pipe(read)).dispatch().zip(Pipe(range(2)).shard().flat_map(then_hang))
+    with Loader(pipe, workers=2) as loader:
+        items = iter(loader)
+        os.kill(next(items)[1], signal.SIGKILL)
+        with pytest.raises(WorkerError, match="SIGKILL"):
+            next(items)
+        is_over.set()
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_an_even_dispatch_needs_no_disk(workers, monkeypatch):
+    monkeypatch.setattr(tempfile, "TemporaryFile", None)
+    pipe = Pipe(range(600)).map(lambda n: bytes(9000)).dispatch(16).map(len)
+    assert [time.sleep(0.0005) or n for n in Loader(pipe, workers=workers)] == [9000] * 600
+
+
+def test_a_backlog_that_never_empties_takes_bounded_disk(monkeypatch, tmp_path):
+    paths = (tmp_path / str(n) for n in itertools.count())
+    monkeypatch.setattr(tempfile, "TemporaryFile", lambda **how: next(paths).open("w+b", **how))
+    with closing(Backlog(4)) as backlog:
+        for n in range(2000):
+            backlog.append(b"%092d" % n)
+            if n >= 30:
+                assert int(backlog.popleft()) == n - 30
+        assert 0 < sum(path.stat().st_size for path in tmp_path.iterdir()) <= 2 * 31 * 100
+        assert [int(backlog.popleft()) for _ in range(len(backlog))] == list(range(1970, 2000))
+
+
+def test_acknowledgements_that_found_the_socket_full_are_sent_later(monkeypatch):
+    rank, flush, refusals = os.getpid(), Channel.flush, iter([True])
+
+    def find_it_full_once(channel):
+        if os.getpid() != rank or not next(refusals, False):
+            flush(channel)
+
+    monkeypatch.setattr(Channel, "flush", find_it_full_once)
+    assert list(Loader(Pipe(range(3)), workers=1, prefetch=1)) == [0, 1, 2]
