@@ -98,8 +98,7 @@ class Peers:
         self._epochs += 1
         tag = self._epochs % 2  # a rank may ask before rank 0 has heard all leave the last epoch
         if self._dispatch is not None and plan.rank != 0:
-            with said_of("dispatch"):
-                return RemoteShare(self._dispatch, self._messages, tag, self._timeout)
+            return RemoteShare(self._dispatch, self._messages, tag, self._timeout)
         reader = Reader(build, plan.ranks, plan.span, plan.dispatch_buffer)
         self._dealer = Dealer(reader, self._dispatch, self._messages, tag)
         return self._dealer

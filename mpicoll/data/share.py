@@ -18,7 +18,7 @@ import numpy as np
 
 from mpicoll.data.errands import Errands, has_ended, said_of, standing
 from mpicoll.data.packing import RemoteTraceback
-from mpicoll.errors import CollectiveError, CollectiveTimeout, PeerError, logger
+from mpicoll.errors import CollectiveError, CollectiveTimeout, GroupClosedError, PeerError, logger
 from mpicoll.group import Group
 from mpicoll.settings import warn_after
 from mpicoll.work import Work
@@ -90,11 +90,20 @@ class RemoteShare(Share):
 
     def _tell(self, word: int) -> None:
         self._told_at = monotonic()
-        self._errands.add(standing(self._group.isend(word, 0, tag=self._tag)))
+        self._post(self._group.isend, word, 0)
 
     def _ask(self) -> Work:
         self._tell(ASK)
-        return self._errands.add(standing(self._group.irecv(0, tag=self._tag)))
+        return self._post(self._group.irecv, 0)
+
+    def _post(self, call: Callable[..., Work], *arguments: int) -> Work:
+        try:
+            return self._errands.add(standing(call(*arguments, tag=self._tag)))
+        except GroupClosedError:
+            if (cause := self._group._cause()) is None:
+                raise
+            # It broke in an earlier message, whose failure nobody was waiting for.
+            raise cause.error("dispatch", self._group.rank) from None
 
     def take(self, is_starving: bool) -> list[bytes]:
         if self.is_over:

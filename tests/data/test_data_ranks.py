@@ -61,7 +61,33 @@ def test_a_rank_that_exits_from_its_loop_is_named(last):
             print("named")
     """
     job = faults.run(source, ranks=2)
-    assert "named" in job.stdout and not job.orphans, job
+    assert "named" in job.stdout and "nobody waited" not in job.stderr and not job.orphans, job
+
+
+def test_a_dispatch_that_broke_between_two_requests_is_a_peer_error():
+    source = """
+        from mpicoll.data import Loader, Pipe
+        world = mpicoll.init()
+        with Loader(Pipe(range(10**9)).dispatch(2), group=world) as loader:
+            items, group = iter(loader), loader._peers._dispatch
+            if world.rank == 0:
+                items.close()
+            else:
+                next(items)
+                share = loader._current._share
+                while not share._reply.done():
+                    share._tell(mpicoll.data.share.REMIND)
+                    share.advance(0.01)
+            world.barrier()
+            if world.rank == 0:
+                group.abort()
+            else:
+                while group._is_usable():
+                    time.sleep(0.002)
+                with raises(PeerError, "dispatch: rank 0", ranks=[0]):
+                    list(items)
+    """
+    faults.check(source, ranks=2)
 
 
 def test_a_late_rank_is_named_and_a_killed_one_leaves_no_process():
