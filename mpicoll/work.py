@@ -106,6 +106,11 @@ class Work:
             for work in operation.works:
                 order_streams_after(work)
 
+    def _keep_quiet(self) -> None:
+        """Logs neither that it is late, nor that it failed with nobody waiting."""
+        self._if_dropped.detach()
+        self._operation.warned = True
+
     def _when_ended(self, action: Callable[[], object]) -> None:
         operation = self._operation
         operation.callbacks.append(action)

@@ -31,8 +31,7 @@ def has_ended(work: Work, seconds: float) -> bool:
 def standing(work: Work) -> Work:
     """For a message that nobody is waiting for yet: however long it takes, no rank is late, and
     its cancellation at the rank's exit is no failure."""
-    work._if_dropped.detach()
-    work._operation.warned = True
+    work._keep_quiet()
     return work
 
 
