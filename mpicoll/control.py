@@ -61,8 +61,13 @@ class Control:
         self._post = Post(link, CONTROL_TAG)
 
     @property
+    def unreached(self) -> set[int]:
+        """The peers for which a record has yet to leave."""
+        return self._post.unreached
+
+    @property
     def is_flushed(self) -> bool:
-        unreached = self._post.unreached
+        unreached = self.unreached
         return not unreached or unreached <= self.roster.known_dead()
 
     @property

@@ -120,10 +120,9 @@ class Member:
             succession.resign(self.footing, self.control.milestone, self._departures())
 
     def awaits_survivors(self) -> bool:
-        roster = self.footing.roster
-        return (
-            not self.control.is_flushed or not self.control.present <= roster.dead() | roster.lost()
-        )
+        """A send to a stopped rank may never complete, so that is not waited for either."""
+        roster, control = self.footing.roster, self.control
+        return not control.present | control.unreached <= roster.dead() | roster.lost()
 
     def retire(self) -> bool:
         """Once this rank has left: frees the communicators, if all the others have too."""

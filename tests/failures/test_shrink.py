@@ -184,7 +184,9 @@ else:
 @pytest.mark.parametrize("resilient", [False, True], ids=["plain", "resilient"])
 def test_a_rank_that_never_wakes_does_not_hold_the_job(resilient):
     source = STOP + "print('left:', world.shrink().allreduce(1))"
-    job = run(source, [1], ranks=3, resilient=resilient, env={"MPICOLL_EXIT_TIMEOUT": "1"})
+    # A resilient job has no reason to wait for that limit.
+    env = {"MPICOLL_EXIT_TIMEOUT": "600" if resilient else "1"}
+    job = run(source, [1], ranks=3, resilient=resilient, env=env)
     assert (job.returncode == 0, job.stdout.count("left:")) == (resilient, 2), job
     assert resilient or "no word from rank 1" in job.stderr, job
 
