@@ -12,10 +12,10 @@ from collections.abc import Collection, Mapping
 from threading import get_ident, main_thread
 from types import FrameType
 from typing import NamedTuple
-from weakref import WeakSet
 
 from mpicoll.errors import name_ranks, shorten
 from mpicoll.history import Recorder
+from mpicoll.weak import WeakKeys
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
 _MOST_LINES = 6
@@ -27,7 +27,7 @@ class Whereabouts(NamedTuple):
     place: str  # empty for a rank that is where it should be
 
 
-_informants: WeakSet[Informant] = WeakSet()
+_informants: WeakKeys[Informant, None] = WeakKeys()
 
 
 class Informant:
@@ -36,27 +36,20 @@ class Informant:
     def __init__(self, group: str, recorder: Recorder) -> None:
         self._group, self._recorder = group, recorder
         self._thread = get_ident()
-        _informants.add(self)
+        _informants.setdefault(self, None)
 
     def tell(self, *, is_late: bool) -> Whereabouts:
         calls = self._recorder.history(1)
         last_call = f"last call {calls[0]}" if calls else "no call yet"
         if not is_late:
             return Whereabouts(last_call, "")
-        for other in _others(self):
-            if pending := other._recorder.oldest_pending():
+        for other in _informants.alive():
+            if other is not self and (pending := other._recorder.oldest_pending()):
                 last_call += f"; on group {other._group!r}, {pending}"
                 break
         frames = sys._current_frames()
         frame = frames.get(self._thread) or frames.get(main_thread().ident or 0)
         return Whereabouts(last_call, _place(frame) if frame else "")
-
-
-def _others(informant: Informant) -> list[Informant]:
-    try:
-        return [other for other in _informants if other is not informant]
-    except RuntimeError:  # another thread is making a group
-        return []
 
 
 def _place(innermost: FrameType) -> str:

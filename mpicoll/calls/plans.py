@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -16,6 +15,7 @@ from mpicoll.calls.containers import Keys, Listing
 from mpicoll.calls.fusion import BUCKET_BYTES, bundles_of
 from mpicoll.dtypes import Spec, checked_op
 from mpicoll.step import DEVICE, HOST, Step
+from mpicoll.weak import WeakKeys
 
 _MOST_PLANS = 256
 
@@ -86,4 +86,4 @@ class Plans:
         return plan, batch, keys
 
 
-_by_group: WeakKeyDictionary[Agreement, Plans] = WeakKeyDictionary()
+_by_group: WeakKeys[Agreement, Plans] = WeakKeys()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import os
-import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -21,13 +20,14 @@ from mpicoll.data.pool import Pool
 from mpicoll.data.share import Share
 from mpicoll.data.state import Place
 from mpicoll.data.worker import FEED, serve
+from mpicoll.weak import WeakKeys
 
-_epochs: weakref.WeakSet[Epoch] = weakref.WeakSet()
+_epochs: WeakKeys[Epoch, None] = WeakKeys()
 
 
 @atexit.register
 def _leave_open_loops() -> None:
-    for epoch in list(_epochs):
+    for epoch in _epochs.alive():
         epoch.stop()
     before_exit()
 
@@ -43,7 +43,7 @@ class Epoch:
         self._cleanup = ExitStack()
         self._unread = plan.unread({plan.topology.root: place.position}, plan.in_main)
         self._streams = {outlet: FEED + 1 + index for index, outlet in enumerate(plan.outlets)}
-        _epochs.add(self)
+        _epochs.setdefault(self, None)
 
     def start(self, is_empty: bool) -> Iterator[Any]:
         """The epoch's items from its beginning; with `is_empty`, none for this rank."""

@@ -57,7 +57,7 @@ class Loader:
         self._is_loaded = self._is_begun = self._is_closed = False
         self._current: Epoch | None = None
         self._peers = Peers(group)
-        weakref.finalize(self, self._peers.retire)
+        self._if_dropped = weakref.finalize(self, self._peers.retire)
         self._seed, self._identity = self._introduce(seed)
         self._peers.connect(self._plan)
         if rank == 0 and (warning := self._plan.repetition()):
@@ -220,6 +220,7 @@ class Loader:
             try:
                 self._stop(error)
             finally:
+                self._if_dropped.detach()
                 self._peers.close(error)
 
     def __enter__(self) -> Loader:

@@ -163,6 +163,39 @@ def test_a_handler_may_raise_at_any_point_of_a_loop_of_calls(ranks):
     )
 
 
+@on_each_transport
+def test_collecting_what_was_closed_runs_no_code_that_could_swallow_a_ctrl_c(ranks):
+    check(
+        """
+        import weakref
+        from mpicoll.data import Loader, Pipe
+
+        def use(group):
+            for _ in range(3):
+                group.allreduce_many([np.ones(2), np.ones(3)])
+                group.iallreduce(np.ones(2)).wait()
+            with Loader(Pipe(range(8)).shard().fullsync(), group=group) as loader:
+                assert len(list(loader)) == 4
+            group.close()
+            return loader, group
+
+        world = mpicoll.init()
+        gc.collect()
+        gc.disable()
+        used = use(world.dup())
+        world.barrier()
+        world.dup()  # which retires the others
+        witness, ran = weakref.ref(used[1]._member), []
+        sys.setprofile(lambda frame, event, _: event == "call" and ran.append(str(frame)))
+        del used
+        gc.collect()
+        sys.setprofile(None)
+        assert (witness(), ran) == (None, []), ran
+        """,
+        ranks=ranks,
+    )
+
+
 @on_one_node_and_two
 def test_abort_from_a_handler_or_a_thread_ends_the_wait(ranks):
     check(
@@ -252,6 +285,7 @@ def test_a_forked_child_is_refused_and_leaves_the_parents_group_alone(ranks, end
 def test_work_whose_wait_was_interrupted_is_not_logged_as_unseen():
     job = check(
         """
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         world = mpicoll.init()
         if world.rank == 0:
             once_waiting(signal.raise_signal, signal.SIGINT)
