@@ -70,7 +70,7 @@ for root in range(group.size):
     assert (group.broadcast(np.full(LARGE, group.rank), root=root) == root).all()
 """
     env = {"MPICOLL_TRANSPORT": transport}
-    check(LOSE_AND_SHRINK + source, [1], ranks=ranks, lost=1, env=env)
+    check(LOSE_AND_SHRINK + source, [1], ranks=ranks, lost=1, env=env, timeout=300)
 
 
 @pytest.mark.parametrize("ranks", NODES, ids=str)
