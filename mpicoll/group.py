@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, cast
 
-from mpicoll import names, tables
+from mpicoll import names
 from mpicoll.call import (
     ALLGATHER,
     ALLREDUCE,
@@ -159,6 +159,8 @@ class Group(ABC):
         return f"<Group {self.name!r}: rank {self.rank} of {self.size}, {self.transport}>"
 
     def _repr_html_(self) -> str:
+        from mpicoll import tables  # slow to import
+
         fields = {
             "rank": self.rank,
             "size": self.size,

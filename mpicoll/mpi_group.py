@@ -34,7 +34,6 @@ from mpicoll.schedule import Schedule
 from mpicoll.shortcut import Shortcut
 from mpicoll.step import failing
 from mpicoll.succession import Expelled
-from mpicoll.trace.writer import Tracer, tracer_for
 from mpicoll.transports.interface import BlockingCall
 from mpicoll.transports.mpi.transport import MpiTransport
 from mpicoll.whereabouts import Informant
@@ -85,6 +84,8 @@ class MpiGroup(Group):
 
     def _new_recorder(self) -> Recorder:
         if folder := settings.trace_folder():
+            from mpicoll.trace.writer import tracer_for  # slow to import
+
             job = MPI.COMM_WORLD
             return tracer_for(folder, job.rank, job.size, self.name, self.world_ranks)
         return Recorder(self._fast_path.journal) if self._fast_path else Recorder()
@@ -95,7 +96,7 @@ class MpiGroup(Group):
         general: BlockingCall = self._gpu_shortcut.call
         resume: BlockingCall = self._resume
         # The fast paths record the calls that they finish, but cannot trace them.
-        if is_traced := isinstance(recorder, Tracer):
+        if is_traced := type(recorder) is not Recorder:
             recorder = Recorder()
         else:
             general, resume = self._recorded(general), self._recorded(resume, is_counted=True)

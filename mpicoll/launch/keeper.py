@@ -16,7 +16,6 @@ import functools
 import os
 import select
 import signal
-import subprocess
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -93,6 +92,8 @@ class _Keeper:
             LIFELINE_VARIABLE: f"/proc/{os.getpid()}/fd/{lifeline}",
             "MPI4PY_RC_FINALIZE": "false",  # It would wait for the dead.
         }
+        import subprocess  # slow to import, and every rank loads this module
+
         # The rank needs the descriptors that the launcher gave us.
         self._child = subprocess.Popen(
             program, env=os.environ | settings, close_fds=False, preexec_fn=set_up

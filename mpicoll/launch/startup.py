@@ -1,4 +1,7 @@
-"""Starts MPI, and refuses a job whose launcher and library do not belong together."""
+"""Starts MPI, and refuses a job whose launcher and library do not belong together.
+
+`mpiexec` and `srun` are slow to import, so only a start that may be wrong loads them.
+"""
 
 from __future__ import annotations
 
@@ -7,8 +10,7 @@ import sys
 from collections.abc import Mapping
 
 from mpicoll.errors import LaunchError
-from mpicoll.launch import mpiexec, resilience, srun
-from mpicoll.launch.mpiexec import MpiLibrary
+from mpicoll.launch import resilience
 
 # Not SLURM_NTASKS: plain `python` in a batch script sees that too.
 _SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
@@ -39,15 +41,17 @@ def _start_mpi() -> bool:
         raise LaunchError("MPI is finalized, and cannot start again. Call MPI.Finalize() last.")
     started_here = not MPI.Is_initialized()
     if started_here:
-        _check_pmix()
+        if _offers_only_pmix(os.environ) and MPI.get_vendor()[0] != "Open MPI":
+            _check_pmix()
         level = mpi4py.rc.thread_level if mpi4py.rc.threads else "single"
         MPI.Init_thread(getattr(MPI, f"THREAD_{level.upper()}"))
     if MPI.COMM_WORLD.size == 1 and (launched := _several_processes(os.environ)):
-        library = mpiexec.mpi_library()
+        from mpicoll.launch.mpiexec import mpi_library
+
         raise LaunchError(
             f"the launcher started {os.environ[launched]} processes ({launched}), but "
-            f"{library.vendor} sees a world of one rank, so each would compute alone. "
-            f"{_fix(os.environ, launched, library)}."
+            f"{mpi_library().vendor} sees a world of one rank, so each would compute alone. "
+            f"{_fix(os.environ, launched)}."
         )
     return started_here and not _start_is_put_off
 
@@ -73,15 +77,15 @@ def _put_off_start() -> None:
 
 def _check_pmix() -> None:
     """Under a PMIx launcher, an MPICH that was built without PMIx aborts inside MPI_Init."""
-    if not _offers_only_pmix(os.environ):
-        return
+    from mpicoll.launch import mpiexec
+
     library = mpiexec.mpi_library()
     if library.vendor != mpiexec.MPICH or library.has_pmix:
         return
     if launched := _several_processes(os.environ):
         raise LaunchError(
             f"the launcher started {os.environ[launched]} processes ({launched}) with PMIx, which "
-            f"this build of {library} does not speak. {_fix(os.environ, launched, library)}."
+            f"this build of {library} does not speak. {_fix(os.environ, launched)}."
         )
     if any(os.environ.get(name) == "1" for name in _SIZE_VARIABLES):
         # One process, as in a shell from `srun --pty`, needs no launcher.
@@ -97,7 +101,10 @@ def _several_processes(environment: Mapping[str, str]) -> str | None:
     return None
 
 
-def _fix(environment: Mapping[str, str], variable: str, library: MpiLibrary) -> str:
+def _fix(environment: Mapping[str, str], variable: str) -> str:
+    from mpicoll.launch import mpiexec, srun
+
+    library = mpiexec.mpi_library()
     if variable == "SLURM_STEP_NUM_TASKS" or "SLURM_MPI_TYPE" in environment:
         return (
             f"Start the job with srun --mpi={srun.fitting_plugins(library)[0]} (srun --mpi=list "

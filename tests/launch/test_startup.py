@@ -21,6 +21,17 @@ def test_importing_loads_no_mpi_and_no_gpu_library(tmp_path):
     assert not modules & {"cupy", "torch", "mpi4py.MPI"}
 
 
+def test_a_plain_start_imports_nothing_for_launching_tracing_or_notebooks():
+    check(
+        """
+        assert mpicoll.init().allreduce(1) == 2
+        unused = ("launch.mpiexec", "launch.srun", "trace", "tables", "notebook")
+        assert not {f"mpicoll.{name}" for name in unused} & set(sys.modules)
+        """,
+        ranks=2,
+    )
+
+
 def test_with_no_launcher_the_world_has_one_rank():
     job = check(
         """
