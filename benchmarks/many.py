@@ -52,6 +52,11 @@ def compare(dtypes):
         for source, target in pairs:
             allreduce(source, target)
 
+    def allreduce_each_into_new(allreduce=comm.Allreduce, empty_like=np.empty_like):
+        results = list(map(empty_like, xs))
+        for (source, _), result, datatype in zip(pairs, results, types, strict=True):
+            allreduce(source, (result, datatype))
+
     def broadcast_each(broadcast=comm.Bcast):
         for target in targets:
             broadcast(target)
@@ -64,6 +69,7 @@ def compare(dtypes):
             allreduce_each,
         ),
         ("allreduce_many, no out", lambda: world.allreduce_many(xs), allreduce_each),
+        ("  the loop allocates too", lambda: world.allreduce_many(xs), allreduce_each_into_new),
         ("broadcast_many, list", lambda: world.broadcast_many(outs, out=outs), broadcast_each),
     ]:
         ours, raw = microseconds(fused, loop)
