@@ -9,7 +9,7 @@ import sys
 
 import pytest
 from faults import check
-from jobs import TESTS
+from jobs import TESTS, run_python
 
 pytestmark = pytest.mark.packaging
 
@@ -88,3 +88,22 @@ def test_a_git_url(source, tmp_path):
 def test_with_no_compiler_everything_runs_on_mpi(source, tmp_path):
     job = install_and_run(source, tmp_path, transport="mpi", env={"CC": "false"})
     assert job.stderr.count("native module is not built") == 1, job
+
+
+def test_commands_in_the_unbuilt_checkout_use_the_installed_copy(source, tmp_path, monkeypatch):
+    target = tmp_path / "installed"
+    pip("install", "--target", target, source, cwd=tmp_path)
+    monkeypatch.chdir(source)
+
+    def mpicoll(*arguments):
+        job = run_python([target / "bin/mpicoll", *arguments], env={"PYTHONPATH": str(target)})
+        assert job.returncode == 0, job
+        return job.stdout + job.stderr
+
+    assert "not built" not in mpicoll("doctor")
+    assert "over shm" in mpicoll("check", "barrier")
+    assert "not built" not in mpicoll("bench", "allreduce", "--per-rank", "8")
+
+    # Python itself puts a program's folder first, so all that helps here is the right remedy.
+    (source / "program.py").write_text("import mpicoll; mpicoll.init()")
+    assert f"sources in {source}: keep your program" in mpicoll("run", "-n", "2", "program.py")

@@ -55,7 +55,7 @@ def add_parser(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) 
 
 def _check(options: argparse.Namespace) -> int:
     if not is_under_launcher(os.environ):
-        return run.run_ranks(["-m", "mpicoll", *options.argv], options.ranks or 2)
+        return run.run_ranks([*run.own_module("mpicoll"), *options.argv], options.ranks or 2)
     try:
         world = mpicoll.init(transport=options.transport or settings.DEFAULT)
     except (mpicoll.CollectiveError, ValueError) as error:

@@ -8,6 +8,7 @@ import os
 import re
 import shlex
 from collections.abc import Sequence
+from pathlib import Path
 
 from mpicoll import settings
 from mpicoll.launch import srun
@@ -72,6 +73,17 @@ def rank_count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"expected a number of ranks, 1 or more, got {text!r}")
     return int(text)
+
+
+def own_module(name: str) -> list[str]:
+    """Python's arguments to run a module of this copy of mpicoll.
+
+    `-m` would take that of a checkout in the working directory, which may not be built.
+    """
+    if not os.path.isdir("mpicoll") or os.path.samefile("mpicoll", Path(__file__).parents[1]):
+        return ["-m", name]
+    without_working_directory = "import runpy, sys; sys.path[:] = filter(None, sys.path)"
+    return ["-c", f"{without_working_directory}; runpy.run_module({name!r}, run_name='__main__')"]
 
 
 def run_ranks(python_args: Sequence[str], ranks: int, *, launcher_args: Sequence[str] = ()) -> int:

@@ -148,7 +148,8 @@ def _bench(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
     if not is_under_launcher(os.environ):
         # Ranks cannot tell: Hydra always gives them a pipe, and Open MPI always a terminal.
         on_terminal = ["--on-terminal"] if sys.stdout.isatty() else []
-        return run.run_ranks(["-m", "mpicoll", *options.argv, *on_terminal], options.ranks or 2)
+        python_args = [*run.own_module("mpicoll"), *options.argv, *on_terminal]
+        return run.run_ranks(python_args, options.ranks or 2)
 
     import mpi4py
 

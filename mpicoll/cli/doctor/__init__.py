@@ -17,6 +17,7 @@ from typing import Any
 import mpicoll
 from mpicoll.cli.doctor import findings, installation
 from mpicoll.cli.doctor.findings import OK, PROBLEM, WARNING, Finding
+from mpicoll.cli.run import own_module
 from mpicoll.errors import shorten
 from mpicoll.launch import keeper, mpiexec
 from mpicoll.launch.startup import is_under_launcher
@@ -111,7 +112,7 @@ def _probe(timeout: float) -> tuple[dict[str, Any], Finding | None]:
         with log.open("wb") as output:
             try:
                 status: int | None = subprocess.run(
-                    [sys.executable, "-m", "mpicoll.cli.doctor.probe", facts_file],
+                    [sys.executable, *own_module("mpicoll.cli.doctor.probe"), facts_file],
                     stdin=subprocess.DEVNULL,
                     stdout=output,
                     stderr=output,

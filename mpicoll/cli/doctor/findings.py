@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from mpicoll.errors import name_ranks
+from mpicoll.native import how_to_build
 
 OK, WARNING, PROBLEM = "ok", "warning", "problem"
 Facts = dict[str, Any]
@@ -70,7 +71,7 @@ def of_hosts(ranks: list[Facts], transport: Facts) -> Iterator[Finding]:
 
     if unbuilt := [rank["rank"] for rank in ranks if not rank["native_module"]]:
         detail = f"not built on {name_ranks(unbuilt)}, so all calls go through MPI"
-        yield Finding("native module", WARNING, detail, "Reinstall mpicoll with a C compiler")
+        yield Finding("native module", WARNING, detail, how_to_build())
     else:
         yield Finding("native module", OK, "built")
 

@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from mpicoll.errors import raise_first_problem
+from mpicoll.native import how_to_build
 from mpicoll.step import Program
 from mpicoll.transports.interface import Meeting
 from mpicoll.transports.mpi.link import Link
@@ -47,7 +48,7 @@ def open_meeting(link: Link) -> Program[Meeting]:
             if link.rank == 0:
                 os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_RDWR, 0o600))
         except ImportError:
-            problem = "the native module is not built. Reinstall mpicoll with a C compiler at hand"
+            problem = f"the native module is not built. {how_to_build()}"
         except OSError as error:
             problem = f"the segment cannot be made ({error.strerror}). {remedy}"
         offers = yield from link.allgather_objects((problem, path, _usable_cores()))
