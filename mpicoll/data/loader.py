@@ -164,6 +164,9 @@ class Loader:
         )
         if not is_uneven_end:
             require_same(everyone, "epoch", remedy)
+        if any(facts["position"] for facts in everyone):  # a rank that starts afresh repeats items
+            remedy += ". On a rank that had finished the epoch, set_epoch discards the state"
+            require_same(everyone, "loaded", remedy)
         if self._plan.is_lockstep:
             require_same(everyone, "position", remedy)
         return Place(self._seed, first, position), epoch != first

@@ -285,6 +285,23 @@ def test_resuming_where_one_rank_had_finished(world, split):
         assert list(resumed) == share_of(alone, world, 0)
 
 
+@any_split
+def test_resuming_the_last_epoch_where_one_rank_had_finished(world, split):
+    pipe = getattr(Pipe(range(30)), split)()
+    with Loader(pipe, group=world) as loader:
+        got = list(islice(loader, None if world.rank == 0 else 2))
+    with Loader(pipe, group=world) as resumed:
+        resumed.load_state_dict(loader.state_dict())
+        first = world.allreduce(resumed.epoch, op="min")
+        resumed.set_epoch(first)  # rank 0 would get its share a second time
+        with pytest.raises(MismatchError, match="differ in loaded"):
+            iter(resumed)
+        resumed.load_state_dict(loader.state_dict())
+        for _ in range(first, 1):
+            got += resumed
+        assert (got, resumed.epoch) == (share_of(range(30), world, 0), 1)
+
+
 def test_whose_state_a_rank_may_load(world):
     pipe = Pipe(range(40 + world.rank)).shard("workers")
     with Loader(pipe.fullsync(), group=world) as loader:
