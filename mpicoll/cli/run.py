@@ -13,7 +13,7 @@ from pathlib import Path
 from mpicoll import settings
 from mpicoll.launch import srun
 from mpicoll.launch.job import LAUNCHERS, plan_job, run_job
-from mpicoll.launch.mpiexec import LaunchCommand
+from mpicoll.launch.mpiexec import IGNORE_WORKING_DIRECTORY, LaunchCommand
 
 
 def add_parser(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
@@ -82,8 +82,8 @@ def own_module(name: str) -> list[str]:
     """
     if not os.path.isdir("mpicoll") or os.path.samefile("mpicoll", Path(__file__).parents[1]):
         return ["-m", name]
-    without_working_directory = "import runpy, sys; sys.path[:] = filter(None, sys.path)"
-    return ["-c", f"{without_working_directory}; runpy.run_module({name!r}, run_name='__main__')"]
+    run_module = f"import runpy; runpy.run_module({name!r}, run_name='__main__')"
+    return ["-c", f"{IGNORE_WORKING_DIRECTORY}; {run_module}"]
 
 
 def run_ranks(python_args: Sequence[str], ranks: int, *, launcher_args: Sequence[str] = ()) -> int:

@@ -25,6 +25,9 @@ MPICH = "MPICH"
 OPEN_MPI = "Open MPI"
 INTEL_MPI = "Intel MPI"
 
+# To begin a `python -c`, which would otherwise import from there first.
+IGNORE_WORKING_DIRECTORY = "import sys; sys.path[:] = filter(None, sys.path)"
+
 # Derivatives come first: their banners mention MPICH too.
 _VENDOR_BY_BANNER = {
     "Intel(R) MPI": INTEL_MPI,
@@ -82,9 +85,8 @@ def mpi_library() -> MpiLibrary:
         return _inspect_library()
     # Importing mpi4py.MPI here would either start MPI or stop a later import from starting it.
     run_this_file = f"import runpy; runpy.run_path({__file__!r}, run_name='__main__')"
-    ignore_working_directory = "import sys; sys.path[:] = filter(None, sys.path)"
     child = subprocess.run(
-        [sys.executable, "-c", f"{ignore_working_directory}; {run_this_file}"],
+        [sys.executable, "-c", f"{IGNORE_WORKING_DIRECTORY}; {run_this_file}"],
         env={**os.environ, "MPI4PY_RC_INITIALIZE": "false"},
         stdin=subprocess.DEVNULL,
         capture_output=True,
