@@ -13,7 +13,7 @@ import time
 import ipyparallel
 
 import mpicoll.notebook
-from mpicoll.launch.mpiexec import launch_command
+from mpicoll._launch.mpiexec import launch_command
 
 
 def seconds(action):

@@ -6,7 +6,14 @@ The names in `__all__` are the public interface. The modules behind them are pri
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from mpicoll.call import ANY_SOURCE
+from mpicoll._engine.call import ANY_SOURCE
+from mpicoll._groups.world import declare_groups, from_mpi, get_group, has_group, init
+from mpicoll._groups.wrappers.dummy import Dummy
+from mpicoll._groups.wrappers.error_swallowing import ErrorSwallowing
+from mpicoll._groups.wrappers.managed import Managed
+from mpicoll._groups.wrappers.round_robin import RoundRobin
+from mpicoll._launch.signals import watch_signals
+from mpicoll._trace.history import CallRecord
 from mpicoll.errors import (
     CollectiveError,
     CollectiveTimeout,
@@ -16,14 +23,7 @@ from mpicoll.errors import (
     PeerError,
 )
 from mpicoll.group import Group
-from mpicoll.history import CallRecord
-from mpicoll.launch.signals import watch_signals
 from mpicoll.work import Work, wait_all
-from mpicoll.world import declare_groups, from_mpi, get_group, has_group, init
-from mpicoll.wrappers.dummy import Dummy
-from mpicoll.wrappers.error_swallowing import ErrorSwallowing
-from mpicoll.wrappers.managed import Managed
-from mpicoll.wrappers.round_robin import RoundRobin
 
 __version__ = "0.1.0"
 

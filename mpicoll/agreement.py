@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from mpicoll.arrays import Arrays
-from mpicoll.call import BARRIER, Kind, Label
-from mpicoll.diagnosis import diagnose, report_on
+from mpicoll._calls.arguments import Arrays
+from mpicoll._engine.call import BARRIER, Kind, Label
+from mpicoll._faults.diagnosis import diagnose, report_on
+from mpicoll._gpu import order
 from mpicoll.errors import Refusal, in_context, name_call
-from mpicoll.gpu import order
 from mpicoll.step import DEVICE, DIFFERENT, DONE, FAULTY, UNSIZED, Program, Step, Verdict, read_note
 from mpicoll.transports.interface import Meeting, Transport
 
 if TYPE_CHECKING:  # it starts MPI, and Dummy runs the calls without
-    from mpicoll.routing import Router
+    from mpicoll._gpu.routing import Router
 
 
 class Agreement:

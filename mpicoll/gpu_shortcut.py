@@ -8,23 +8,23 @@ from __future__ import annotations
 from time import monotonic
 from typing import Any, NamedTuple
 
+from mpicoll._calls import fixed
+from mpicoll._calls.arguments import Arrays
+from mpicoll._engine.call import Call, Kind, Label
+from mpicoll._engine.progress import busy_runners
+from mpicoll._gpu import order
+from mpicoll._gpu.kinds import CUPY
+from mpicoll._gpu.nccl import watchdog
+from mpicoll._gpu.nccl.connection import Connection, failure
+from mpicoll._gpu.nccl.native import native_call
+from mpicoll._gpu.routing import Router
+from mpicoll._gpu.work import DeviceWork, landed
 from mpicoll.agreement import Agreement
-from mpicoll.arrays import Arrays
-from mpicoll.call import Call, Kind, Label
-from mpicoll.calls import fixed
 from mpicoll.errors import name_call
-from mpicoll.gpu import order
-from mpicoll.gpu.kinds import CUPY
-from mpicoll.gpu.work import DeviceWork, landed
-from mpicoll.progress import busy_runners
-from mpicoll.routing import Router
 from mpicoll.schedule import Schedule
 from mpicoll.shortcut import MOST_REMEMBERED, plain_step
 from mpicoll.step import AGREED, DEVICE, Program, Step, Verdict
 from mpicoll.transports.interface import BlockingCall
-from mpicoll.transports.nccl import watchdog
-from mpicoll.transports.nccl.connection import Connection, failure
-from mpicoll.transports.nccl.native import native_call
 
 _POLLS_BETWEEN_CHECKS = 64
 _PER_THREAD_STREAM = 2

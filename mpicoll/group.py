@@ -7,8 +7,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, cast
 
-from mpicoll import names
-from mpicoll.call import (
+from mpicoll._engine.call import (
     ALLGATHER,
     ALLREDUCE,
     ALLTOALL,
@@ -24,11 +23,12 @@ from mpicoll.call import (
     Kind,
     Source,
 )
-from mpicoll.cause import Cause
+from mpicoll._faults.cause import Cause
+from mpicoll._groups import names
+from mpicoll._groups.recipe import Recipe, checked_ranks
+from mpicoll._launch.signals import stop_was_requested, warn_once_if_unwatched
+from mpicoll._trace.history import CallRecord
 from mpicoll.errors import in_context, name_call
-from mpicoll.history import CallRecord
-from mpicoll.launch.signals import stop_was_requested, warn_once_if_unwatched
-from mpicoll.recipe import Recipe, checked_ranks
 from mpicoll.work import Work
 
 if TYPE_CHECKING:

@@ -8,14 +8,14 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
+from mpicoll._calls import containers
+from mpicoll._calls.arguments import Arrays
+from mpicoll._calls.many import FusedCall
+from mpicoll._calls.plans import Known, Plan, Plans
+from mpicoll._engine.call import Call, Label
+from mpicoll._engine.progress import is_from_signal_handler
 from mpicoll.agreement import Agreement
-from mpicoll.arrays import Arrays
-from mpicoll.call import Call, Label
-from mpicoll.calls import containers
-from mpicoll.calls.many import FusedCall
-from mpicoll.calls.plans import Known, Plan, Plans
 from mpicoll.operation import Operation
-from mpicoll.progress import is_from_signal_handler
 from mpicoll.schedule import Schedule
 from mpicoll.step import Program
 

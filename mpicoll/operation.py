@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from threading import Lock
 from typing import Any, Protocol
 
-from mpicoll.call import Kind
+from mpicoll._engine.call import Kind
+from mpicoll._gpu.work import DeviceWork
 from mpicoll.errors import logger
-from mpicoll.gpu.work import DeviceWork
 from mpicoll.step import Program
 
 

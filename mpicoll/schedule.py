@@ -11,23 +11,24 @@ from typing import Any
 
 from mpi4py import MPI
 
-from mpicoll import progress, settings
-from mpicoll.call import POINT_TO_POINT, Kind
-from mpicoll.control import Control
+from mpicoll import _settings as settings
+from mpicoll._engine import progress
+from mpicoll._engine.call import POINT_TO_POINT, Kind
+from mpicoll._engine.progress import busy_runners, waiting_threads
+from mpicoll._faults.control import Control
+from mpicoll._faults.group_state import Standing
+from mpicoll._faults.watch import Watch
+from mpicoll._gpu import order
+from mpicoll._gpu.work import landed
 from mpicoll.errors import (
     GroupClosedError,
     Refusal,
     TransportFailure,
     name_call,
 )
-from mpicoll.gpu import order
-from mpicoll.gpu.work import landed
 from mpicoll.operation import Operation
-from mpicoll.progress import busy_runners, waiting_threads
-from mpicoll.standing import Standing
 from mpicoll.step import Program, failing
 from mpicoll.transports.interface import Meeting
-from mpicoll.watch import Watch
 
 _is_thread_main = MPI.Is_thread_main
 

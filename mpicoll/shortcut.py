@@ -12,14 +12,14 @@ from typing import Any
 
 from numpy import empty, may_share_memory, ndarray
 
-from mpicoll import tensors
+from mpicoll._arrays import tensors
+from mpicoll._arrays.dtypes import element_of
+from mpicoll._calls import fixed
+from mpicoll._calls.arguments import CPU_TENSOR, NUMPY, Arrays, Origin
+from mpicoll._engine.call import Call, Kind, Label
+from mpicoll._engine.progress import is_from_signal_handler
+from mpicoll._trace.history import Entry, Recorder
 from mpicoll.agreement import Agreement
-from mpicoll.arrays import CPU_TENSOR, NUMPY, Arrays, Origin
-from mpicoll.call import Call, Kind, Label
-from mpicoll.calls import fixed
-from mpicoll.dtypes import element_of
-from mpicoll.history import Entry, Recorder
-from mpicoll.progress import is_from_signal_handler
 from mpicoll.schedule import Schedule
 from mpicoll.step import UNSIZED, Step
 from mpicoll.transports.interface import BlockingCall

@@ -8,10 +8,10 @@ from collections.abc import Generator
 from functools import lru_cache
 from typing import Any, TypeVar
 
-from mpicoll.arrays import NUMPY, Arrays, Origin, Output
-from mpicoll.buffers import Buffer
-from mpicoll.call import Kind, Label
-from mpicoll.dtypes import BFLOAT16_BITS, Spec, element_of, spec_of
+from mpicoll._arrays.buffers import Buffer
+from mpicoll._arrays.dtypes import BFLOAT16_BITS, Spec, element_of, spec_of
+from mpicoll._calls.arguments import NUMPY, Arrays, Origin, Output
+from mpicoll._engine.call import Kind, Label
 
 T = TypeVar("T")
 

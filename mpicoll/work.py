@@ -8,10 +8,10 @@ from contextlib import suppress
 from threading import Lock, get_ident
 from typing import Any
 
-from mpicoll import progress
-from mpicoll.call import Kind
+from mpicoll._engine import progress
+from mpicoll._engine.call import Kind
+from mpicoll._gpu.kinds import order_streams_after
 from mpicoll.errors import GroupClosedError
-from mpicoll.gpu.kinds import order_streams_after
 from mpicoll.operation import Operation
 from mpicoll.step import failing
 

@@ -6,7 +6,7 @@ import reference
 from hypothesis import strategies as st
 from scenarios import INPUTS, OUTS, Habits, Scenario
 
-from mpicoll.calls.messages import ENVELOPE_BYTES
+from mpicoll._calls.messages import ENVELOPE_BYTES
 from mpicoll.transports.mpi.link import WAVE_BYTES
 from mpicoll.transports.mpi.reductions import CHUNK_BYTES
 from mpicoll.transports.mpi.riding import RIDING_BYTES

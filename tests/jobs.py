@@ -25,7 +25,7 @@ from pathlib import Path
 
 import pytest
 
-from mpicoll.launch import keeper, mpiexec, resilience
+from mpicoll._launch import keeper, mpiexec, resilience
 
 TESTS = Path(__file__).resolve().parent
 POLL_SECONDS = 0.02
@@ -298,7 +298,7 @@ def start_python(python_args, *, timeout=60, env=None):
 
 
 def _resilient_command(python_args, ranks, *, launcher_args, env):
-    program = "from mpicoll.launch.job import plan_job, run_job; import sys; "
+    program = "from mpicoll._launch.job import plan_job, run_job; import sys; "
     plan = f"plan_job({python_args!r}, {ranks}, launcher_args={launcher_args!r}, resilient=True)"
     return mpiexec.LaunchCommand([sys.executable, "-c", f"{program}sys.exit(run_job({plan}))"], env)
 

@@ -32,7 +32,7 @@ from pathlib import Path
 import jobs
 import pytest
 
-from mpicoll.launch import mpiexec
+from mpicoll._launch import mpiexec
 
 NODES = ("n1", "n2")
 GPUS_PER_NODE = 2

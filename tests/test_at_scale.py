@@ -5,7 +5,7 @@ import pickle
 import pytest
 
 from mpicoll import CollectiveTimeout, MismatchError, PeerError
-from mpicoll.diagnosis import Report, Variant, diagnose
+from mpicoll._faults.diagnosis import Report, Variant, diagnose
 from mpicoll.errors import name_ranks
 from mpicoll.transports.mpi.cube import Cube
 

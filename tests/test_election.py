@@ -5,7 +5,7 @@ from collections import defaultdict, deque
 
 import pytest
 
-from mpicoll.election import Election, View
+from mpicoll._faults.election import Election, View
 
 
 class Network:

@@ -7,7 +7,9 @@ def test_three_thousand_groups_leak_nothing(ranks):
     """MPICH has about 2,000 communicators, and a group takes three."""
     check(
         """
-        from mpicoll import departures, names, progress
+        from mpicoll._groups import departures
+        from mpicoll._groups import names
+        from mpicoll._engine import progress
 
         world = mpicoll.init()
         makers = [

@@ -22,4 +22,4 @@ def imported_by(path):
 def test_imports_have_no_cycle():
     graph = {name: set(imported_by(path)) for name, path in MODULES.items()}
     order = list(graphlib.TopologicalSorter(graph).static_order())
-    assert order.index("mpicoll.errors") < order.index("mpicoll.world")
+    assert order.index("mpicoll.errors") < order.index("mpicoll._groups.world")

@@ -13,10 +13,10 @@ from collections.abc import Callable
 from contextlib import closing
 from time import monotonic
 
-from mpicoll.call import ANY_SOURCE
+from mpicoll._engine.call import ANY_SOURCE
 from mpicoll.data.backlog import Backlog
-from mpicoll.data.circuit import Circuit
-from mpicoll.data.errands import Errands, has_ended, standing
+from mpicoll.data.group_calls import PendingCalls, has_ended, standing
+from mpicoll.data.iterators import Iterators
 from mpicoll.data.packing import pack, trace_of
 from mpicoll.data.share import ASK, LEAVE, PATIENCE_SECONDS, STARVE, Reply, Share, encoded
 from mpicoll.errors import CollectiveError, CollectiveTimeout, name_ranks, quote
@@ -29,7 +29,7 @@ _JOIN_SECONDS = 0.5
 class Reader:
     """Keeps a backlog for each rank, and pauses when the next item's is full."""
 
-    def __init__(self, build: Callable[[], Circuit], ranks: int, span: int, buffer: int) -> None:
+    def __init__(self, build: Callable[[], Iterators], ranks: int, span: int, buffer: int) -> None:
         self.error: BaseException | None = None
         self._failure: tuple[str, str] | None = None
         self._ranks, self._span = ranks, span
@@ -42,10 +42,10 @@ class Reader:
         )
         self._thread.start()
 
-    def _read(self, build: Callable[[], Circuit]) -> None:
+    def _read(self, build: Callable[[], Iterators]) -> None:
         try:
-            with closing(build()) as circuit:
-                for index, item in enumerate(circuit.outputs[0]):
+            with closing(build()) as iterators:
+                for index, item in enumerate(iterators.outputs[0]):
                     rank = index // self._span % self._ranks
                     if rank in self._backlogs:
                         self._put(rank, pack(item, whole=True)[0])
@@ -111,8 +111,10 @@ class Reader:
 
 
 class Dealer(Share):
-    def __init__(self, reader: Reader, group: Group | None, errands: Errands, tag: int) -> None:
-        self.reader, self._group, self._errands, self._tag = reader, group, errands, tag
+    def __init__(
+        self, reader: Reader, group: Group | None, pending_calls: PendingCalls, tag: int
+    ) -> None:
+        self.reader, self._group, self._pending_calls, self._tag = reader, group, pending_calls, tag
         self.has_failed = False
         self._present = set(range(1, group.size if group else 1))
         self._asking: set[int] = set()
@@ -171,7 +173,7 @@ class Dealer(Share):
     def _reply(self, rank: int, reply: Reply) -> None:
         assert self._group is not None
         self._asking.remove(rank)
-        self._errands.add(standing(self._group.isend(encoded(reply), rank, tag=self._tag)))
+        self._pending_calls.add(standing(self._group.isend(encoded(reply), rank, tag=self._tag)))
 
     def take(self, is_starving: bool) -> list[bytes]:
         reply = self.reader.take(0)

@@ -10,9 +10,10 @@ from functools import partial
 from threading import get_ident
 from typing import Any
 
+from mpicoll._weak import WeakKeys
 from mpicoll.data.channel import Channel
-from mpicoll.data.circuit import Circuit
 from mpicoll.data.dealer import Dealer
+from mpicoll.data.iterators import Iterators
 from mpicoll.data.node import Context, derive_seed
 from mpicoll.data.peers import Peers, before_exit
 from mpicoll.data.plan import Plan
@@ -20,7 +21,6 @@ from mpicoll.data.pool import Pool
 from mpicoll.data.share import Share
 from mpicoll.data.state import Place
 from mpicoll.data.worker import FEED, serve
-from mpicoll.weak import WeakKeys
 
 _epochs: WeakKeys[Epoch, None] = WeakKeys()
 
@@ -58,7 +58,7 @@ class Epoch:
         finally:
             # After the forks, since it starts a thread; and come what may, for the other ranks.
             if plan.dealt is not None:
-                self._share = self._peers.share(plan, self._reader_circuit)
+                self._share = self._peers.share(plan, self._reader_iterators)
         if is_empty:
             return iter(())
         supplied = {outlet: pool.collect(stream) for outlet, stream in self._streams.items()}
@@ -67,9 +67,9 @@ class Epoch:
                 pool.feed_from(self._share, plan.dispatch_buffer)
             else:
                 supplied[plan.dealt] = self._share.items(pool.watch)
-        circuit = Circuit(plan.topology, [plan.topology.root], self._start_here, supplied)
-        self._cleanup.callback(circuit.close)
-        return circuit.outputs[0]
+        iterators = Iterators(plan.topology, [plan.topology.root], self._start_here, supplied)
+        self._cleanup.callback(iterators.close)
+        return iterators.outputs[0]
 
     def _run_stage(
         self, worker: int | None, unread: dict[int, int], number: int, inputs: list[Iterator[Any]]
@@ -88,7 +88,7 @@ class Epoch:
         if isinstance(self._share, Dealer) and self._share.reader.error is not None:
             raise self._share.reader.error
 
-    def _reader_circuit(self) -> Circuit:
+    def _reader_iterators(self) -> Iterators:
         topology, (seed, epoch, _) = self._plan.topology, self._place
 
         def start(number: int, inputs: list[Iterator[Any]]) -> Iterable[Any]:
@@ -96,7 +96,7 @@ class Epoch:
             return topology.stages[number].run(context, *inputs)
 
         assert self._plan.dealt is not None
-        return Circuit(topology, [self._plan.dealt], start, {})
+        return Iterators(topology, [self._plan.dealt], start, {})
 
     def _fork_workers(self, pool: Pool) -> None:
         plan, (seed, epoch, _) = self._plan, self._place
@@ -117,9 +117,9 @@ class Epoch:
         plan = self._plan
         start = partial(self._run_stage, worker, plan.unread(unread, plan.in_workers))
 
-        def build(dealt: Iterator[Any]) -> Circuit:
+        def build(dealt: Iterator[Any]) -> Iterators:
             supplied = {} if plan.dealt is None else {plan.dealt: dealt}
-            return Circuit(plan.topology, list(unread), start, supplied)
+            return Iterators(plan.topology, list(unread), start, supplied)
 
         by_stream = {self._streams[outlet]: count for outlet, count in unread.items()}
         serve(channel, build, by_stream, self._prefetch)

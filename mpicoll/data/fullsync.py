@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from mpicoll.data.errands import Errands, has_ended, said_of
+from mpicoll.data.group_calls import PendingCalls, has_ended, said_of
 from mpicoll.errors import CollectiveError, PeerError, name_ranks, quote
 from mpicoll.group import Group
 from mpicoll.work import Work
@@ -26,8 +26,8 @@ _WATCH_SECONDS = 0.2
 
 
 class Lockstep:
-    def __init__(self, group: Group, errands: Errands) -> None:
-        self._group, self._errands = group, errands
+    def __init__(self, group: Group, pending_calls: PendingCalls) -> None:
+        self._group, self._pending_calls = group, pending_calls
         self._flag = np.empty(1, np.int32)
         self._is_stepping, self._is_settling = True, False
         self._reports: Work | None = None
@@ -86,7 +86,7 @@ class Lockstep:
             self.settle()
         else:  # its outcome decides which calls come next
             step.add_done_callback(lambda _: self.settle())
-            self._errands.add(step)
+            self._pending_calls.add(step)
 
     def settle(self) -> None:
         """After `leave`: makes the epoch's last calls, once a step that is still open has ended."""
@@ -105,11 +105,11 @@ class Lockstep:
     def _report(self, status: int, text: str) -> None:
         group = self._group
         if self._is_stepping:
-            self._errands.add(group.iallreduce(np.array([status], np.int32), op="max"))
+            self._pending_calls.add(group.iallreduce(np.array([status], np.int32), op="max"))
             self._is_stepping = False
         if self._reports is None:
             report = np.array([(status, text.encode(errors="replace"))], _REPORT)
-            self._reports = self._errands.add(group.iallgather(report))
+            self._reports = self._pending_calls.add(group.iallgather(report))
 
     def check(self) -> None:
         """After `end`: waits for the other ranks, and raises unless all ended well."""

@@ -10,6 +10,9 @@ from itertools import islice
 from types import TracebackType
 from typing import Any, TextIO
 
+from mpicoll._groups.wrappers.error_swallowing import ErrorSwallowing
+from mpicoll._groups.wrappers.managed import Managed
+from mpicoll._settings import checked_count
 from mpicoll.data.epoch import Epoch
 from mpicoll.data.peers import Peers, require_same, variants
 from mpicoll.data.plan import Plan
@@ -17,9 +20,6 @@ from mpicoll.data.stages import Shuffle, Stage
 from mpicoll.data.state import Identity, Place, digest, lambdas_digest, sources_digest
 from mpicoll.errors import logger, name_ranks
 from mpicoll.group import Group
-from mpicoll.settings import checked_count
-from mpicoll.wrappers.error_swallowing import ErrorSwallowing
-from mpicoll.wrappers.managed import Managed
 
 
 class Loader:

@@ -8,15 +8,15 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from mpicoll.data.circuit import Circuit
+from mpicoll._groups.wrappers.managed import Managed
 from mpicoll.data.dealer import Dealer, Reader
-from mpicoll.data.errands import Errands, said_of
 from mpicoll.data.fullsync import Lockstep
+from mpicoll.data.group_calls import PendingCalls, said_of
+from mpicoll.data.iterators import Iterators
 from mpicoll.data.plan import Plan
 from mpicoll.data.share import RemoteShare, Share
 from mpicoll.errors import CollectiveError, MismatchError, name_ranks, quote
 from mpicoll.group import Group
-from mpicoll.wrappers.managed import Managed
 
 _MOST_VARIANTS = 4
 _EXIT_SECONDS = 2.0
@@ -32,7 +32,7 @@ class Peers:
         self._parent = group
         self._process = os.getpid()
         self._groups: list[Group] = []
-        self._reports, self._messages = Errands(), Errands()
+        self._reports, self._messages = PendingCalls(), PendingCalls()
         self._dispatch: Group | None = None
         self._fullsyncs: dict[int, Group] = {}
         self._locksteps: dict[int, Lockstep] = {}
@@ -93,7 +93,7 @@ class Peers:
                     "last epoch. Look there for a hang"
                 )
 
-    def share(self, plan: Plan, build: Callable[[], Circuit]) -> Share:
+    def share(self, plan: Plan, build: Callable[[], Iterators]) -> Share:
         """For a new epoch."""
         self._epochs += 1
         tag = self._epochs % 2  # a rank may ask before rank 0 has heard all leave the last epoch

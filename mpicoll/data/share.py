@@ -16,11 +16,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mpicoll.data.errands import Errands, has_ended, said_of, standing
+from mpicoll._settings import warn_after
+from mpicoll.data.group_calls import PendingCalls, has_ended, said_of, standing
 from mpicoll.data.packing import RemoteTraceback
 from mpicoll.errors import CollectiveError, CollectiveTimeout, GroupClosedError, PeerError, logger
 from mpicoll.group import Group
-from mpicoll.settings import warn_after
 from mpicoll.work import Work
 
 # REMIND makes rank 0 look again, as it has no other clock while it waits in the program's own
@@ -80,8 +80,15 @@ class Share(ABC):
 class RemoteShare(Share):
     """On the ranks other than 0. The group has no deadline, since a reply may be long in use."""
 
-    def __init__(self, group: Group, errands: Errands, tag: int, timeout: float | None) -> None:
-        self._group, self._errands, self._tag, self._timeout = group, errands, tag, timeout
+    def __init__(
+        self, group: Group, pending_calls: PendingCalls, tag: int, timeout: float | None
+    ) -> None:
+        self._group, self._pending_calls, self._tag, self._timeout = (
+            group,
+            pending_calls,
+            tag,
+            timeout,
+        )
         self._has_left = False
         self._starved_since: float | None = None
         self._remind_at = 0.0
@@ -98,7 +105,7 @@ class RemoteShare(Share):
 
     def _post(self, call: Callable[..., Work], *arguments: int) -> Work:
         try:
-            return self._errands.add(standing(call(*arguments, tag=self._tag)))
+            return self._pending_calls.add(standing(call(*arguments, tag=self._tag)))
         except GroupClosedError:
             if (cause := self._group._cause()) is None:
                 raise

@@ -9,10 +9,10 @@ from itertools import compress, cycle, islice
 from random import Random
 from typing import Any, Literal
 
-from mpicoll.data.circuit import Circuit
+from mpicoll._settings import checked_count
+from mpicoll.data.iterators import Iterators
 from mpicoll.data.node import Context, Node, derive_seed
 from mpicoll.data.topology import Topology, checked_stage
-from mpicoll.settings import checked_count
 
 Across = Literal["all", "ranks", "workers"]
 
@@ -81,8 +81,8 @@ class Stage(Node):
         def start(number: int, inputs: list[Iterator[Any]]) -> Iterable[Any]:
             return topology.stages[number].run(Context(derive_seed(number)), *inputs)
 
-        with closing(Circuit(topology, [topology.root], start, {})) as circuit:
-            yield from circuit.outputs[0]
+        with closing(Iterators(topology, [topology.root], start, {})) as iterators:
+            yield from iterators.outputs[0]
 
 
 class Pipe(Stage):

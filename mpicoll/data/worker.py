@@ -9,7 +9,7 @@ from contextlib import closing, suppress
 from typing import Any, NoReturn
 
 from mpicoll.data.channel import END, ERROR, ITEM, Channel
-from mpicoll.data.circuit import Circuit
+from mpicoll.data.iterators import Iterators
 from mpicoll.data.packing import Parts, RemoteTraceback, pack, trace_of, unpack
 from mpicoll.data.process import flush_output
 from mpicoll.errors import quote
@@ -27,20 +27,20 @@ class _Dismissed(BaseException):
 
 def serve(
     channel: Channel,
-    build: Callable[[Iterator[Any]], Circuit],
+    build: Callable[[Iterator[Any]], Iterators],
     unread: dict[int, int],
     window: int,
 ) -> None:
     """`unread` has, for each stream that this worker sends, how many items the rank discards."""
     try:
-        circuit = build(_dealt_items(channel))
+        iterators = build(_dealt_items(channel))
     except BaseException as error:
         for number in unread:
             channel.put(ERROR, number, _pack_error(error))
         channel.flush()
         return
-    with suppress(_Dismissed), closing(circuit):
-        outputs = dict(zip(unread, circuit.outputs, strict=True))
+    with suppress(_Dismissed), closing(iterators):
+        outputs = dict(zip(unread, iterators.outputs, strict=True))
         while outputs:
             ready = [number for number in outputs if channel.streams[number].has_room(window)]
             if len(ready) < len(outputs):

@@ -17,7 +17,7 @@ from queue import SimpleQueue
 from time import monotonic
 from typing import Any
 
-from mpicoll.cause import Cause
+from mpicoll._faults.cause import Cause
 from mpicoll.errors import logger, name_ranks, quote
 from mpicoll.notebook import engine
 from mpicoll.notebook.balance import Unmatched, by_group, is_whole, unmatched_calls

@@ -11,16 +11,18 @@ from typing import Any, TypeVar
 
 from IPython.core.getipython import get_ipython
 
-from mpicoll import names, settings, tables
+from mpicoll import _settings as settings
+from mpicoll import _tables as tables
+from mpicoll._groups import names
+from mpicoll._groups.recipe import checked_ranks
+from mpicoll._groups.world import TransportName
+from mpicoll._settings import DEFAULT, Default
 from mpicoll.errors import logger
-from mpicoll.notebook import engine, parcel, waiting
+from mpicoll.notebook import engine, pickling, waiting
 from mpicoll.notebook.cells import Cell, Conductor
 from mpicoll.notebook.connection import Connection
 from mpicoll.notebook.magics import Magics
 from mpicoll.notebook.processes import Processes, check_address
-from mpicoll.recipe import checked_ranks
-from mpicoll.settings import DEFAULT, Default
-from mpicoll.world import TransportName
 
 T = TypeVar("T")
 
@@ -46,7 +48,7 @@ class Cluster:
             raise TypeError(
                 f"run takes a function, whose first argument is world; got {function!r}"
             )
-        sent, apply = parcel.pack(function, args, kwargs), self._connection.apply
+        sent, apply = pickling.pack(function, args, kwargs), self._connection.apply
         cell = Cell(range(self.size), lambda r, hear: apply(r, engine.call, *sent, listener=hear))
         with waiting.interrupting(self._conductor, cell):
             waiting.send(self._conductor, cell)

@@ -9,10 +9,10 @@ from types import FrameType
 
 from mpi4py import MPI
 
-from mpicoll import bootstrap, mpi_group, names
-from mpicoll.cause import Cause
+from mpicoll._faults.cause import Cause
+from mpicoll._groups import bootstrap, mpi_group, names
+from mpicoll._groups.mpi_group import MpiGroup
 from mpicoll.errors import CollectiveError, quote
-from mpicoll.mpi_group import MpiGroup
 from mpicoll.notebook.reports import GroupKey, Tally
 
 _REBUILD_SECONDS = 60  # All ranks are idle when they get the order.

@@ -20,9 +20,9 @@ from typing import IO, Any, TypeVar
 
 import zmq
 
+from mpicoll._launch import mpiexec, srun
+from mpicoll._launch.job import choose_launcher
 from mpicoll.errors import LaunchError
-from mpicoll.launch import mpiexec, srun
-from mpicoll.launch.job import choose_launcher
 from mpicoll.notebook import keeper
 from mpicoll.notebook.reports import GREETING, Place
 

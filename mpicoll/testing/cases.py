@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from mpicoll.dtypes import OPS, element_of
+from mpicoll._arrays.dtypes import OPS, element_of
 from mpicoll.testing.values import Array, draw, fold
 
 REDUCTIONS = ("allreduce", "reduce", "scan", "exscan", "reduce_scatter", "allreduce_many")

@@ -10,16 +10,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mpicoll import settings
-from mpicoll.call import checked_rank
-from mpicoll.dtypes import REDUCIBLE, element_of
+from mpicoll import _settings as settings
+from mpicoll._arrays.dtypes import REDUCIBLE, element_of
+from mpicoll._engine.call import checked_rank
+from mpicoll._groups.world import from_mpi
 from mpicoll.errors import CollectiveError, name_ranks, quote
 from mpicoll.group import Group
 from mpicoll.testing.cases import REDUCTIONS
 from mpicoll.testing.report import ConformanceError, Outcome, Report
 from mpicoll.testing.trials import OPERATIONS, Trials
 from mpicoll.testing.values import ARRAY_KINDS, Memory, Wrong
-from mpicoll.world import from_mpi
 
 _ONLY_MOVED = ("M8[ms]", "U3", [("id", "i4"), ("position", "f8", (3,))])
 # Empty, 0-d, small enough to ride with the signature, and long enough to move in several rounds.

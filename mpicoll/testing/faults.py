@@ -12,13 +12,13 @@ from dataclasses import dataclass, field
 from time import sleep
 from typing import Any, Literal
 
-from mpicoll import settings
-from mpicoll.call import Call, Kind
+from mpicoll import _settings as settings
+from mpicoll._engine.call import Call, Kind
+from mpicoll._groups.recipe import Recipe, checked_ranks
+from mpicoll._groups.wrappers.base import Wrapper, checked_group
 from mpicoll.errors import CollectiveError, name_call
 from mpicoll.group import Group
-from mpicoll.recipe import Recipe, checked_ranks
 from mpicoll.work import Work, ended_work
-from mpicoll.wrappers.base import Wrapper, checked_group
 
 FaultName = Literal["raise", "delay", "hang", "abort", "kill"]
 _FAULTS = ("raise", "delay", "hang", "abort", "kill")

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from mpicoll import settings
+from mpicoll import _settings as settings
 from mpicoll.group import Group
 
 if TYPE_CHECKING:

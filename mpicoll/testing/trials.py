@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from mpicoll.call import ANY_SOURCE
+from mpicoll._engine.call import ANY_SOURCE
 from mpicoll.group import Group
 from mpicoll.testing.cases import EXPECTATIONS, Case, Expectation, cases_for
 from mpicoll.testing.values import Array, Memory, Wrong, compare, filler

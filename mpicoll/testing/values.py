@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mpicoll.dtypes import REDUCIBLE
+from mpicoll._arrays.dtypes import REDUCIBLE
 
 Array = NDArray[Any]
 

@@ -10,13 +10,13 @@ from typing import NamedTuple, NoReturn
 import pytest
 from mpi4py import MPI
 
-from mpicoll import progress
+from mpicoll._engine import progress
+from mpicoll._groups.world import from_mpi
+from mpicoll._launch import exits
 from mpicoll.errors import CollectiveError, name_ranks, quote
 from mpicoll.group import Group
-from mpicoll.launch import exits
 from mpicoll.operation import Runner
 from mpicoll.schedule import Schedule
-from mpicoll.world import from_mpi
 
 # Groups that outlive a test are spared, unless some rank seems to be waiting in one.
 _GRACE_SECONDS = 2.0

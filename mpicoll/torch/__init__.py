@@ -9,9 +9,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from mpicoll._groups.world import init
 from mpicoll.group import Group
 from mpicoll.torch.process_group import BACKEND, ProcessGroup
-from mpicoll.world import init
 
 __all__ = ["group_of", "init_process_group"]
 

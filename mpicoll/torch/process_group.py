@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import distributed_c10d as c10d
 
-from mpicoll.call import ANY_SOURCE
+from mpicoll._engine.call import ANY_SOURCE
 from mpicoll.group import Group
 from mpicoll.torch import moves, reductions
 from mpicoll.torch.plan import Plan, is_uneven, make

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import threading
 
-from mpicoll.progress import poll_until
+from mpicoll._engine.progress import poll_until
 
 _DELAY_SECONDS = 0.2
 

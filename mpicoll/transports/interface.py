@@ -6,8 +6,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
-from mpicoll.buffers import Buffer
-from mpicoll.call import Kind
+from mpicoll._arrays.buffers import Buffer
+from mpicoll._engine.call import Kind
 from mpicoll.step import Program, Step, Verdict
 
 # Flat bytes, each with the peer that they go to or come from.

@@ -6,8 +6,8 @@ import os
 import pytest
 from jobs import TESTS, run_job, run_python, run_script
 
-from mpicoll.cli import main
-from mpicoll.cli.bench import report
+from mpicoll._cli import main
+from mpicoll._cli.bench import report
 
 QUICK = ["-n", "2", "-w", "1"]
 WITH_DOUBLE = os.pathsep.join([str(TESTS / "gpu/double"), os.environ.get("PYTHONPATH", "")])
@@ -83,9 +83,9 @@ def test_gloo_gives_the_right_answers_or_is_left_out_with_the_reason():
         """
         import os, sys
         import numpy as np
-        import mpicoll, mpicoll.cli
-        from mpicoll.cli.bench.cases import COLLECTIVES, DEFAULT_COLLECTIVES
-        from mpicoll.cli.bench.gloo import Gloo
+        import mpicoll, mpicoll._cli
+        from mpicoll._cli.bench.cases import COLLECTIVES, DEFAULT_COLLECTIVES
+        from mpicoll._cli.bench.gloo import Gloo
 
         world = mpicoll.init()
         gloo = Gloo(world)
@@ -102,7 +102,7 @@ def test_gloo_gives_the_right_answers_or_is_left_out_with_the_reason():
 
         if world.rank == 1:
             os.environ["GLOO_SOCKET_IFNAME"] = "absent0"
-        sys.exit(mpicoll.cli.main("bench allreduce --compare --per-rank 8 -n 1".split()))
+        sys.exit(mpicoll._cli.main("bench allreduce --compare --per-rank 8 -n 1".split()))
         """,
         ranks=2,
         timeout=120,
@@ -129,12 +129,12 @@ def test_sizes_and_bus_factors_are_those_of_nccl_tests():
 def test_wrong_values_are_counted_and_fail_the_run():
     job = run_script(
         """
-        import sys, mpicoll, mpicoll.cli
+        import sys, mpicoll, mpicoll._cli
         allgather = mpicoll.Group.allgather
         def swapped(group, x, *, out):
             out[:] = allgather(group, x)[::-1]
         mpicoll.Group.allgather = swapped
-        sys.exit(mpicoll.cli.main(["bench", "allgather", "--per-rank", "40", "-n", "1"]))
+        sys.exit(mpicoll._cli.main(["bench", "allgather", "--per-rank", "40", "-n", "1"]))
         """,
         ranks=2,
     )

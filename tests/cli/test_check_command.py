@@ -3,7 +3,7 @@ import re
 import pytest
 from jobs import run_job, run_python, run_script
 
-from mpicoll.cli import main
+from mpicoll._cli import main
 
 CHECK = ["-m", "mpicoll", "check"]
 
@@ -26,7 +26,7 @@ def test_a_wrong_result_is_shown_and_fails_the_job():
     source = """
         import sys
         import mpicoll
-        from mpicoll.cli import main
+        from mpicoll._cli import main
 
         world = mpicoll.init()
         if world.rank == 1:

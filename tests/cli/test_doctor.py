@@ -7,9 +7,9 @@ import sys
 import pytest
 from jobs import TESTS, run_job, run_python
 
-from mpicoll.cli import main
-from mpicoll.cli.doctor import findings
-from mpicoll.launch import mpiexec
+from mpicoll._cli import main
+from mpicoll._cli.doctor import findings
+from mpicoll._launch import mpiexec
 
 pytest_plugins = ["slurm_cluster"]
 

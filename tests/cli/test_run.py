@@ -8,7 +8,7 @@ import pytest
 from jobs import run_python, start_python
 
 import mpicoll
-from mpicoll.cli import main
+from mpicoll._cli import main
 
 RUN = ["-m", "mpicoll", "run"]
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from faults import check
 
-from mpicoll.cli import main
+from mpicoll._cli import main
 
 # Made-up files of version 1. Rank 2 is on a host whose wall clock is two seconds ahead.
 STORED = Path(__file__).with_name("traces")

@@ -77,16 +77,17 @@ for root in range(group.size):
 @pytest.mark.parametrize(
     "moment",
     [
-        "succession.Post.send = after(1, succession.Post.send)",  # its first view has left
-        "succession.Lane = die",  # it has decided
+        "shrink.Post.send = after(1, shrink.Post.send)",  # its first view has left
+        "shrink.Lane = die",  # it has decided
         "bootstrap._meeting = die",
-        "succession._Round.decide = after(2, succession._Round.decide, at_start=True)",
+        "shrink._Round.decide = after(2, shrink._Round.decide, at_start=True)",
     ],
     ids=["voting", "decided", "building", "built"],
 )
 def test_a_death_during_the_shrink(ranks, moment):
     source = f"""
-from mpicoll import bootstrap, succession
+from mpicoll._groups import bootstrap
+from mpicoll._groups import shrink
 
 def after(count, action, at_start=False):
     calls = []

@@ -7,7 +7,7 @@ from faults import check, run
 def test_a_rank_that_finished_before_the_shrink_is_not_killed_while_it_saves():
     job = run(
         """
-        from mpicoll.launch import keeper
+        from mpicoll._launch import keeper
         folder = os.environ[keeper.FOLDER_VARIABLE]
         world = mpicoll.init()
         with mpicoll.Managed(world) as group:
@@ -36,12 +36,12 @@ def test_a_rank_that_finished_before_the_shrink_is_not_killed_while_it_saves():
 def test_a_rank_stopped_as_it_decides_does_not_go_on_beside_the_others(tag):
     check(
         """
-        from mpicoll import succession
+        from mpicoll._groups import shrink
         world = mpicoll.init()
         pids = world.allgather(os.getpid())
         world.timeout = 3
         if world.rank == 0:
-            decide, send = succession._Round.decide, succession.Post.send
+            decide, send = shrink._Round.decide, shrink.Post.send
 
             def stop_and_send(post, *arguments):
                 del post.send
@@ -49,14 +49,14 @@ def test_a_rank_stopped_as_it_decides_does_not_go_on_beside_the_others(tag):
                 send(post, *arguments)
 
             def decide_last(voting, *arguments):
-                if voting._post._tag == getattr(succession, sys.argv[1]):
-                    succession._Round.decide = decide
+                if voting._post._tag == getattr(shrink, sys.argv[1]):
+                    shrink._Round.decide = decide
                     while voting.election.awaited:
                         voting.listen()
                     voting._post.send = lambda *a: stop_and_send(voting._post, *a)
                 return decide(voting, *arguments)
 
-            succession._Round.decide = decide_last
+            shrink._Round.decide = decide_last
             try:
                 with raises(GroupClosedError, "rank 0 is out"):
                     group = world.shrink()
@@ -126,7 +126,7 @@ def test_a_rank_that_asks_for_mpi_comm_after_the_other_gave_up_does_not_hang():
 def test_a_rank_that_was_only_held_up_by_the_silent_one_stays_in():
     check(
         """
-        from mpicoll import succession
+        from mpicoll._groups import shrink
         world = mpicoll.init()
         world.barrier()
         if world.rank == 4:
@@ -135,7 +135,7 @@ def test_a_rank_that_was_only_held_up_by_the_silent_one_stays_in():
             with raises(CollectiveError):
                 world.recv(4)
             wait_for("voting", ranks=range(3))
-            time.sleep(2 * succession._LAST_CHANCE_SECONDS)  # the rest of its step
+            time.sleep(2 * shrink._LAST_CHANCE_SECONDS)  # the rest of its step
         else:
             world.timeout = 2
             with raises(CollectiveTimeout, ranks=[3, 4]):

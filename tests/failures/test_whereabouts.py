@@ -1,7 +1,7 @@
 import pytest
 from faults import ONE_NODE_AND_TWO, check, run
 
-from mpicoll.whereabouts import Whereabouts, summarise
+from mpicoll._faults.late_ranks import Whereabouts, summarise
 
 
 @pytest.mark.parametrize("ranks", ONE_NODE_AND_TWO, ids=str)

@@ -53,7 +53,7 @@ is_installed() {
 }
 
 has_mpi() {
-    "$PYTHON" -c 'from mpicoll.launch import mpiexec; mpiexec.find_mpiexec()' 2>/dev/null
+    "$PYTHON" -c 'from mpicoll._launch import mpiexec; mpiexec.find_mpiexec()' 2>/dev/null
 }
 
 install_wheels() {
@@ -97,7 +97,7 @@ import sys
 import cupy
 from cupy.cuda import nccl, runtime
 
-from mpicoll.launch.mpiexec import mpi_library
+from mpicoll._launch.mpiexec import mpi_library
 
 if not nccl.available:
     sys.exit("CuPy finds no NCCL. Install nvidia-nccl-cu12 or nvidia-nccl-cu13.")

@@ -13,7 +13,7 @@ PRELUDE = '''
 import contextlib, traceback
 import cupy
 from cupy import _double as double
-from mpicoll.launch.startup import start_mpi
+from mpicoll._launch.startup import start_mpi
 
 start_mpi()
 from mpi4py import MPI
@@ -223,7 +223,8 @@ def test_what_an_aborted_kernel_sends_is_never_taken_for_a_result(cause):
     check(
         """
         from cupy.cuda import nccl
-        from mpicoll import schedule, standing
+        from mpicoll._faults import group_state as standing
+        from mpicoll import schedule
 
         if rank == 0 or sys.argv[1] == "ctrl-c":
             # As if it all happened in an instant, with no routine look at the other ranks between.

@@ -12,8 +12,8 @@ from memories import fetch
 from mpi4py import MPI
 
 import mpicoll
-from mpicoll.control import Control
-from mpicoll.gpu import order
+from mpicoll._faults.control import Control
+from mpicoll._gpu import order
 
 pytestmark = pytest.mark.mpi(min_size=2)
 

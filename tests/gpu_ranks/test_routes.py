@@ -10,8 +10,8 @@ from memories import KINDS, fetch, own_kind, place
 from scenarios import Habits, Scenario
 
 import mpicoll
-from mpicoll.transports import staged
-from mpicoll.transports.nccl import launcher, reductions
+from mpicoll._gpu import staged
+from mpicoll._gpu.nccl import launcher, reductions
 
 pytestmark = [pytest.mark.mpi(min_size=2), needs_double]
 

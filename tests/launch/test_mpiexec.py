@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 from jobs import run_python, run_script, start_script
 
-from mpicoll.launch import mpiexec
-from mpicoll.launch.mpiexec import MpiLibrary, MpiNotFoundError, find_mpiexec, launch_command
+from mpicoll._launch import mpiexec
+from mpicoll._launch.mpiexec import MpiLibrary, MpiNotFoundError, find_mpiexec, launch_command
 
 HYDRA_4 = "HYDRA build details:\n    Version: 4.0.2"
 HYDRA_5 = "HYDRA build details:\n    Version: 5.0.2"
@@ -52,7 +52,7 @@ def pretend_vendor(monkeypatch):
 def test_library_is_described_without_disturbing_a_later_start():
     source = """if True:
         import sys
-        from mpicoll.launch.mpiexec import mpi_library
+        from mpicoll._launch.mpiexec import mpi_library
         before = mpi_library()
         assert "mpi4py.MPI" not in sys.modules
         from mpi4py import MPI

@@ -10,16 +10,16 @@ from faults import LAUNCHER_NOISE, ONE_NODE_AND_TWO
 from jobs import run_python, run_script, start_script
 
 from mpicoll import LaunchError
-from mpicoll.launch import keeper, resilience
-from mpicoll.launch.job import plan_job, run_job
-from mpicoll.launch.supervisor import job_status
+from mpicoll._launch import keeper, resilience
+from mpicoll._launch.job import plan_job, run_job
+from mpicoll._launch.supervisor import job_status
 
 PRELUDE = """
 import os, signal, sys, time
 from pathlib import Path
 import numpy as np
 from faults import LARGE, announce, hang, wait_for
-from mpicoll.launch import resilience, startup
+from mpicoll._launch import resilience, startup
 
 startup.start_mpi()
 from mpi4py import MPI
@@ -197,7 +197,7 @@ def test_a_death_before_mpi_has_started_ends_the_job():
     job = run_script(
         """
         import mpicoll
-        from mpicoll.launch import keeper
+        from mpicoll._launch import keeper
 
         if keeper.own_rank() == 1:
             raise SystemExit(5)

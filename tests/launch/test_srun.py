@@ -7,9 +7,9 @@ import sys
 import pytest
 from jobs import run_python
 
-from mpicoll.cli import main
-from mpicoll.launch import mpiexec, srun
-from mpicoll.launch.mpiexec import MpiLibrary
+from mpicoll._cli import main
+from mpicoll._launch import mpiexec, srun
+from mpicoll._launch.mpiexec import MpiLibrary
 
 pytest_plugins = ["slurm_cluster"]
 

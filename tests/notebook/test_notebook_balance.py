@@ -6,7 +6,7 @@ import pytest
 
 pytest.importorskip("ipyparallel")
 
-from mpicoll import tables
+from mpicoll import _tables as tables
 from mpicoll.notebook.balance import unmatched_calls
 from mpicoll.notebook.reports import GroupKey, Status, Tally
 

@@ -10,7 +10,7 @@ import pytest
 from memories import KINDS
 
 import mpicoll
-from mpicoll.gpu import device, order
+from mpicoll._gpu import device, order
 from mpicoll.native import native_module
 
 pytestmark = pytest.mark.mpi

@@ -13,8 +13,8 @@ from memories import USES_GPU, fetch, kind_of, place
 from reference import ONLY_MOVED, REDUCIBLE, assert_same
 
 from mpicoll import MismatchError, PeerError
-from mpicoll.calls.fusion import ALONE_BYTES, BUCKET_BYTES
-from mpicoll.calls.many import FusedCall
+from mpicoll._calls.fusion import ALONE_BYTES, BUCKET_BYTES
+from mpicoll._calls.many import FusedCall
 
 pytestmark = pytest.mark.mpi
 
@@ -317,7 +317,7 @@ def test_a_receiver_that_cannot_allocate_is_named(world, monkeypatch):
     xs, out = [np.ones(2)], [np.zeros(2)]
     if world.rank == 1:
         xs = out = None
-        monkeypatch.setattr("mpicoll.calls.batches.AnyBatch.add", fail)
+        monkeypatch.setattr("mpicoll._calls.batches.AnyBatch.add", fail)
     with pytest.raises(MemoryError if world.rank == 1 else PeerError, match="no room"):
         world.broadcast_many(xs, out=out)
     monkeypatch.undo()

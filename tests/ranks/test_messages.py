@@ -7,7 +7,7 @@ from reference import assert_same
 
 import mpicoll
 from mpicoll import ANY_SOURCE, MismatchError
-from mpicoll.calls.messages import ENVELOPE_BYTES
+from mpicoll._calls.messages import ENVELOPE_BYTES
 from mpicoll.transports.mpi.link import WAVE_BYTES
 
 pytestmark = pytest.mark.mpi

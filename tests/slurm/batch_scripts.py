@@ -5,7 +5,7 @@ import textwrap
 
 from jobs import TESTS
 
-from mpicoll.launch import mpiexec
+from mpicoll._launch import mpiexec
 
 SCRIPTS = TESTS.parent / "slurm"
 EXAMPLES = TESTS.parent / "examples"

@@ -17,7 +17,7 @@ URGENT = ["--partition=urgent", "--nodes=2", "--ntasks-per-node=4"]
 # The example, except that its first run stands at step 7 until a signal has come.
 PAUSING_EXAMPLE = f"""
 import itertools, runpy, time
-from mpicoll.launch.signals import stop_was_requested
+from mpicoll._launch.signals import stop_was_requested
 
 def stop_requested(world, calls=itertools.count(), ask=mpicoll.Group.stop_requested):
     if next(calls) == 7 and "SLURM_RESTART_COUNT" not in os.environ:

@@ -43,7 +43,7 @@ def test_signals_at_any_moment_stop_all_ranks_at_the_same_step(ranks):
                     threading.Timer(delay / 1000, os.kill, (pid, signal.SIGTERM)).start()
             assert (world.allreduce(np.full(1000, step)) == 3 * step).all()
         assert step >= 20 and (world.allgather(step) == step).all()
-        while world.rank and not mpicoll.launch.signals.stop_was_requested():
+        while world.rank and not mpicoll._launch.signals.stop_was_requested():
             time.sleep(0.002)  # Python drops its handlers as it exits.
         """,
         ranks=ranks,

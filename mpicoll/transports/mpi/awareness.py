@@ -6,7 +6,7 @@ import ctypes
 
 from mpi4py import MPI
 
-from mpicoll import settings
+from mpicoll import _settings as settings
 
 _MPIX_GPU_SUPPORT_CUDA = 0
 

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 from mpi4py import MPI
 
-from mpicoll.buffers import NOTHING, Buffer
+from mpicoll._arrays.buffers import NOTHING, Buffer
+from mpicoll._gpu.grouped import split
 from mpicoll.step import Program
-from mpicoll.transports.grouped import split
 from mpicoll.transports.interface import Messages
 
 MEETING_TAG, TRANSFER_TAG, ENVELOPE_TAG, CONTROL_TAG = range(4)

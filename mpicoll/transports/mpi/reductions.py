@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from mpicoll.buffers import Buffer
+from mpicoll._arrays.buffers import Buffer
+from mpicoll._gpu.folds import Fold
 from mpicoll.step import Program
-from mpicoll.transports.folds import Fold
 from mpicoll.transports.mpi.cube import Cube
 from mpicoll.transports.mpi.link import Link
 

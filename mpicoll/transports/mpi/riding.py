@@ -10,8 +10,9 @@ import struct
 
 import numpy as np
 
-from mpicoll.buffers import as_bytes
-from mpicoll.call import (
+from mpicoll._arrays.buffers import as_bytes
+from mpicoll._arrays.dtypes import OP_CODES
+from mpicoll._engine.call import (
     ALLREDUCE,
     ALLTOALL,
     BROADCAST,
@@ -21,9 +22,8 @@ from mpicoll.call import (
     SCAN,
     SCATTER,
 )
-from mpicoll.dtypes import OP_CODES
+from mpicoll._gpu.folds import bound_quietly, fold_for
 from mpicoll.step import DEVICE, FAULTY, NOTED, Step, write_note
-from mpicoll.transports.folds import bound_quietly, fold_for
 
 RIDING_BYTES = 4096
 _LONGEST_NOTE = 512

@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 from mpi4py import MPI
 
-from mpicoll.buffers import Buffer, address, as_bytes
-from mpicoll.call import (
+from mpicoll._arrays.buffers import Buffer, address, as_bytes
+from mpicoll._engine.call import (
     ALLGATHER,
     ALLREDUCE,
     BROADCAST,
@@ -15,9 +15,9 @@ from mpicoll.call import (
     REDUCTIONS,
     SCAN,
 )
+from mpicoll._gpu import grouped
+from mpicoll._gpu.folds import fold_for
 from mpicoll.step import Program, Step
-from mpicoll.transports import grouped
-from mpicoll.transports.folds import fold_for
 from mpicoll.transports.interface import Messages, Transport
 from mpicoll.transports.mpi.link import TRANSFER_TAG, WAVE_BYTES, Link, collective
 from mpicoll.transports.mpi.reductions import Reductions

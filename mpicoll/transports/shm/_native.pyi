@@ -4,7 +4,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mpicoll.call import Kind
+from mpicoll._engine.call import Kind
 
 DONE: int
 MOVING: int

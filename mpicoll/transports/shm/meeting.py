@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from mpicoll.arrays import Origin
-from mpicoll.dtypes import BFLOAT16_BITS, OP_CODES, Element, element_of, spec_of
+from mpicoll._arrays.dtypes import BFLOAT16_BITS, OP_CODES, Element, element_of, spec_of
+from mpicoll._calls.arguments import Origin
 from mpicoll.step import AGREED, DEVICE, DIFFERENT, DONE, Program, Step, Verdict
 from mpicoll.transports.interface import Meeting
 from mpicoll.transports.shm import _native

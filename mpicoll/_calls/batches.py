@@ -1,0 +1,188 @@
+"""The buffers of a fused call, and their way into and out of a bucket."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from mpicoll._arrays import tensors
+from mpicoll._arrays.buffers import Buffer, address, as_bytes
+from mpicoll._arrays.dtypes import Spec, spec_of
+from mpicoll._arrays.overlap import any_overlap, each_apart_from
+from mpicoll._calls.arguments import NUMPY, Arrays, Origin, Out, Output
+from mpicoll._gpu.buffers import DeviceBuffer
+from mpicoll.native import native_module
+
+
+class Batch(Protocol):
+    """Entries go by index. A source is apart from every target, or exactly its own."""
+
+    def source(self, index: int) -> Buffer: ...
+
+    def target(self, index: int) -> Buffer: ...
+
+    def pack(self, indices: tuple[int, ...], bucket: Buffer) -> None: ...
+
+    def unpack(self, indices: tuple[int, ...], bucket: Buffer) -> None: ...
+
+    def deliver(self) -> Sequence[Any]: ...
+
+
+class PlainBatch:
+    """Contiguous NumPy arrays and CPU tensors, with no Python for each."""
+
+    __slots__ = ("_results", "_xs", "signature", "table")
+
+    def __init__(
+        self, xs: tuple[Any, ...], signature: bytes, table: bytes, results: tuple[Any, ...]
+    ) -> None:
+        self._xs, self.signature, self.table, self._results = xs, signature, table, results
+
+    @classmethod
+    def of(cls, xs: tuple[Any, ...], outs: tuple[Any, ...] | None) -> PlainBatch | None:
+        native = native_module()
+        survey = native and native.survey(xs, outs, True)
+        return cls(xs, *survey) if survey else None
+
+    @staticmethod
+    def signature_of(xs: tuple[Any, ...]) -> bytes | None:
+        """Without allocating results."""
+        native = native_module()
+        survey = native and native.survey(xs, xs, False)
+        return survey[0] if survey else None
+
+    def is_safe(self) -> bool:
+        return bool(native_module().is_safe(self.table))
+
+    def source(self, index: int) -> Buffer:
+        return _on_host(self._xs[index])
+
+    def target(self, index: int) -> Buffer:
+        return _on_host(self._results[index])
+
+    def pack(self, indices: tuple[int, ...], bucket: Buffer) -> None:
+        native_module().pack(self.table, indices, bucket)
+
+    def unpack(self, indices: tuple[int, ...], bucket: Buffer) -> None:
+        native_module().unpack(self.table, indices, bucket)
+
+    def deliver(self) -> Sequence[Any]:
+        return self._results
+
+
+def _on_host(array: Any) -> Buffer:
+    return array if type(array) is np.ndarray else tensors.view(array, "an entry", writes=False)
+
+
+class AnyBatch:
+    """Arrays of any kind and layout."""
+
+    def __init__(self, arrays: Arrays) -> None:
+        self._arrays = arrays
+        self.specs: list[Spec] = []
+        self.origins: list[Origin] = []
+        self._sources: list[Buffer] = []  # None on a rank that only receives
+        self._outputs: list[Output] = []
+
+    def add(self, spec: Spec, origin: Origin, source: Buffer, out: Out | None) -> None:
+        self.specs.append(spec)
+        self.origins.append(origin)
+        self._sources.append(source)
+        self._outputs.append(self._arrays.output(out, origin, spec.element, spec.shape))
+
+    def read(
+        self,
+        xs: Sequence[Any] | None,
+        arguments: Sequence[Any] | None,
+        subscripts: Sequence[str],
+        *,
+        sends: bool,
+        reduces: bool,
+    ) -> None:
+        """Raises unless all are valid. `arguments` are the entries of `out`."""
+        arrays, outs = self._arrays, []
+        for index, subscript in enumerate(subscripts):
+            name, out = f"arrays{subscript}", None
+            try:
+                if arguments is not None:
+                    if (out := arrays.out(arguments[index], f"out{subscript}")) is None:
+                        raise TypeError(f"out{subscript} must be an array; got None")
+                    outs.append(out)
+                if xs is None:
+                    assert out is not None
+                    self.add(out.spec, NUMPY, None, out)
+                elif sends:
+                    x = arrays.read(xs[index], name)
+                    self.add(spec_of(x.element, x.shape), x.origin, x.buffer, out)
+                else:
+                    self.add(*arrays.describe(xs[index], name), None, out)
+            except (TypeError, ValueError) as fault:
+                if subscript not in str(fault):
+                    fault.args = (f"in {name}, {fault}",)
+                raise
+        tied = self._tied(outs, xs if sends else None)
+        if outs and sends:
+            targets = [output.buffer for output in self._outputs]
+            # Reducing a tied array in place would change it for its other entries.
+            own = [None if reduces and i in tied else target for i, target in enumerate(targets)]
+            self._sources = each_apart_from(self._sources, targets, own)
+
+    def _tied(self, outs: Sequence[Out], xs: Sequence[Any] | None) -> set[int]:
+        """The entries that share both input and `out` with another, as a model's tied weights do.
+
+        Raises if entries of `out` overlap in any other way.
+        """
+        firsts: dict[object, int] = {}
+        tied = set()
+        for index, out in enumerate(outs):
+            if (
+                not out.view.nbytes
+                or (first := firsts.setdefault(_place(out.view), index)) == index
+            ):
+                continue
+            if xs is not None and not (
+                xs[first] is xs[index]
+                or (xs[first] is outs[first].argument and xs[index] is out.argument)
+                or _place(self._sources[first]) == _place(self._sources[index])
+            ):
+                raise ValueError(
+                    f"{outs[first].name} and {out.name} are one array, but their inputs are not. "
+                    "Pass separate arrays"
+                )
+            tied |= {first, index}
+        if any_overlap([outs[index].view for index in firsts.values()]):
+            raise ValueError("the entries of out overlap each other. Pass separate arrays")
+        return tied
+
+    def source(self, index: int) -> Buffer:
+        return self._sources[index]
+
+    def target(self, index: int) -> Buffer:
+        return self._outputs[index].buffer
+
+    def pack(self, indices: tuple[int, ...], bucket: Buffer) -> None:
+        self._copy([self._sources[index] for index in indices], bucket, packs=True)
+
+    def unpack(self, indices: tuple[int, ...], bucket: Buffer) -> None:
+        self._copy([self._outputs[index].buffer for index in indices], bucket, packs=False)
+
+    @staticmethod
+    def _copy(buffers: list[Buffer], bucket: Buffer, *, packs: bool) -> None:
+        room, start = as_bytes(bucket), 0
+        for buffer in buffers:
+            part = room[start : start + buffer.nbytes]
+            start += buffer.nbytes
+            target, source = (part, as_bytes(buffer)) if packs else (as_bytes(buffer), part)
+            if type(bucket) is DeviceBuffer:
+                target.work.copy_bytes(target.pointer, source.pointer, source.nbytes)
+            else:
+                target[:] = source
+
+    def deliver(self) -> Sequence[Any]:
+        return [output.deliver() for output in self._outputs]
+
+
+def _place(view: Buffer) -> object:
+    return address(view), view.shape, view.strides, view.dtype

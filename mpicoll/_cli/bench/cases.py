@@ -1,0 +1,72 @@
+"""What the benchmark knows of each collective: its shapes, its bus factor, its right answer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mpicoll._gpu.folds import UFUNCS
+
+
+@dataclass(frozen=True)
+class Collective:
+    name: str
+    mpi_name: str
+    reduces: bool = False
+    has_root: bool = False
+    stacked_input: bool = False
+    stacked_output: bool = False
+
+    def pieces(self, ranks: int) -> int:
+        """How many pieces make up what nccl-tests calls the size."""
+        return ranks if self.stacked_input or self.stacked_output else 1
+
+    def bus_factor(self, ranks: int) -> float:
+        if self.name == "allreduce":
+            return 2 * (ranks - 1) / ranks
+        return (ranks - 1) / ranks if self.pieces(ranks) > 1 else 1
+
+    def expected(
+        self, input_of: Callable[[int], NDArray[Any]], rank: int, ranks: int, op: str, root: int
+    ) -> NDArray[Any] | None:
+        """This rank's result, given how to make any rank's input."""
+
+        def piece_from(peer: int) -> NDArray[Any]:
+            piece: NDArray[Any] = input_of(peer)[rank] if self.stacked_input else input_of(peer)
+            return piece
+
+        if self.name in ("broadcast", "scatter"):
+            return piece_from(root)
+        if self.has_root and rank != root:
+            return None
+        if not self.reduces:
+            return np.stack([piece_from(peer) for peer in range(ranks)])
+        count = rank + 1 if self.name == "scan" else ranks
+        total = piece_from(0)
+        dtype = total.dtype
+        total = total.astype(np.float32 if dtype == np.float16 else dtype)
+        with np.errstate(all="ignore"):
+            for peer in range(1, count):
+                UFUNCS[op](total, piece_from(peer), out=total)
+            return (total / count if op == "mean" else total).astype(dtype)
+
+
+COLLECTIVES = {
+    collective.name: collective
+    for collective in (
+        Collective("allreduce", "Allreduce", reduces=True),
+        Collective("reduce", "Reduce", reduces=True, has_root=True),
+        Collective("reduce_scatter", "Reduce_scatter_block", reduces=True, stacked_input=True),
+        Collective("broadcast", "Bcast", has_root=True),
+        Collective("gather", "Gather", has_root=True, stacked_output=True),
+        Collective("scatter", "Scatter", has_root=True, stacked_input=True),
+        Collective("allgather", "Allgather", stacked_output=True),
+        Collective("alltoall", "Alltoall", stacked_input=True, stacked_output=True),
+        Collective("scan", "Scan", reduces=True),
+    )
+}
+DEFAULT_COLLECTIVES = list(COLLECTIVES)[:8]

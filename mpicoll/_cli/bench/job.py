@@ -1,0 +1,143 @@
+"""The benchmark as each rank runs it."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import platform
+import sys
+from typing import Any
+
+import numpy as np
+
+import mpicoll
+from mpicoll._arrays.dtypes import OP_CODES, OPS, checked_op, element_of
+from mpicoll._cli.bench import report
+from mpicoll._cli.bench.cases import COLLECTIVES, Collective
+from mpicoll._cli.bench.gloo import Gloo
+from mpicoll._launch.mpiexec import mpi_library
+from mpicoll.errors import Unavailable, name_ranks
+from mpicoll.group import Group
+
+
+def run_job(options: argparse.Namespace) -> int:
+    world = mpicoll.init(**({"transport": options.transport} if options.transport else {}))
+    # These import mpi4py.MPI.
+    from mpicoll._cli.bench.measure import Cell, Method
+    from mpicoll._cli.bench.measure_cuda import CudaCell, release_baselines
+
+    method = Method(
+        np.dtype(options.datatype),
+        OPS[OP_CODES[options.op]],
+        options.root,
+        options.in_place,
+        options.compare,
+        bool(options.check),
+        options.warmup_iters,
+        options.iters,
+    )
+    collectives = [COLLECTIVES[name] for name in options.collectives]
+    if problem := _problem(world, options, collectives):
+        if world.rank == 0:
+            print(f"mpicoll bench: error: {problem}", file=sys.stderr)
+        return 2
+
+    on_gpu = options.device == "cuda"
+    if on_gpu:
+        importlib.import_module("cupy").cuda.Device(world.device).use()
+        world.connect()
+
+    grid = [(c, count) for c in collectives for count in _counts(c, world.size, options)]
+    gloo = _gloo(world) if options.compare and not (on_gpu or options.no_gloo) else None
+    setting = _setting(world, options) | ({"torch": gloo.version} if gloo else {})
+    results = report.Results(setting, len(grid), options, world.rank == 0)
+    for collective, count in grid:
+        results.announce(collective.name, count * method.dtype.itemsize)
+        cell = (CudaCell if on_gpu else Cell)(world, collective, count, method)
+        times = cell.time(gloo)
+        size = cell.piece_bytes * collective.pieces(world.size)
+        algbw = size / times["ours"] / 1e3
+        results.add(
+            report.Row(
+                collective=collective.name,
+                size=size,
+                piece_bytes=cell.piece_bytes,
+                count=count,
+                type=method.dtype.name,
+                redop=method.op if collective.reduces else None,
+                root=method.root if collective.has_root else None,
+                in_place=cell.in_place,
+                time_us=times["ours"],
+                algbw=algbw,
+                busbw=algbw * collective.bus_factor(world.size),
+                wrong=cell.count_wrong() if method.check else None,
+                limit_us=times["limit"],
+                baseline_us=times.get("raw"),
+                cupyx_us=times.get("cupyx"),
+                speedup=times["raw"] / times["ours"] if "raw" in times else None,
+                gloo_us=times.get("gloo"),
+            )
+        )
+    del cell
+    release_baselines()
+    return results.finish()
+
+
+def _gloo(world: Group) -> Gloo | None:
+    try:
+        return Gloo(world) if Gloo.is_installed(world) else None
+    except Unavailable as reason:
+        if world.rank == 0:
+            print(f"mpicoll bench: gloo is left out: {reason}", file=sys.stderr)
+        return None
+
+
+def _problem(
+    world: Group, options: argparse.Namespace, collectives: list[Collective]
+) -> str | None:
+    if options.ranks not in (None, world.size):
+        return f"--ranks is {options.ranks}, but the launcher started {world.size}. Leave it away"
+    if options.root >= world.size:
+        return f"-r must be a rank from 0 to {world.size - 1}; got {options.root}"
+    if options.device == "cuda":
+        without = [
+            r for r, index in enumerate(world.allgather_object(world.device)) if index is None
+        ]
+        if without:
+            return f"--device cuda needs CuPy and a GPU, which {name_ranks(without)} cannot find"
+    try:
+        if any(collective.reduces for collective in collectives):
+            checked_op(options.op, element_of(np.dtype(options.datatype)))
+    except TypeError as error:
+        return str(error)
+    return None
+
+
+def _counts(collective: Collective, ranks: int, options: argparse.Namespace) -> list[int]:
+    """Elements in one rank's piece, for each size."""
+    pieces = collective.pieces(ranks)
+    sizes = [total // pieces for total in options.totals] if options.totals else options.per_rank
+    itemsize = np.dtype(options.datatype).itemsize
+    return list(dict.fromkeys(max(size // itemsize, 1) for size in sizes))
+
+
+def _setting(world: Group, options: argparse.Namespace) -> dict[str, Any]:
+    where = {"device": "cpu", "transport": world.transport, "baseline": "mpi4py"}
+    if options.device == "cuda":
+        cupy = importlib.import_module("cupy")
+        where = {"device": "cuda", "transport": str(world.gpu_transport), "baseline": "NCCL"}
+        where["gpu"] = cupy.cuda.runtime.getDeviceProperties(world.device)["name"].decode()
+        where["cupy"] = cupy.__version__
+        if world.gpu_transport == "nccl":
+            where["nccl"] = str(importlib.import_module("cupy.cuda.nccl").get_version())
+    return {
+        "mpicoll": mpicoll.__version__,
+        "mpi": str(mpi_library()),
+        "thread_level": options.thread_level,
+        "ranks": world.size,
+        "nodes": int(world.allreduce(int(world.local_rank == 0))),
+        **where,
+        "machine": platform.machine(),
+        "python": platform.python_version(),
+        "numpy": np.__version__,
+    }

@@ -1,0 +1,136 @@
+"""A call as its caller made it."""
+
+from __future__ import annotations
+
+import enum
+import operator
+from dataclasses import dataclass
+from typing import Any, Final, NamedTuple
+
+from mpicoll._arrays.dtypes import digest
+
+MAX_TAG = 32767
+
+
+class Kind(enum.IntEnum):
+    # The movements that transports carry out, as the native module numbers them.
+    BARRIER = 0
+    ALLREDUCE = enum.auto()
+    REDUCE = enum.auto()
+    SCAN = enum.auto()
+    EXSCAN = enum.auto()
+    REDUCE_SCATTER = enum.auto()
+    BROADCAST = enum.auto()
+    GATHER = enum.auto()
+    ALLGATHER = enum.auto()
+    SCATTER = enum.auto()
+    ALLTOALL = enum.auto()
+    # Collectives made of those.
+    GATHERV = enum.auto()
+    ALLGATHERV = enum.auto()
+    SCATTERV = enum.auto()
+    ALLTOALLV = enum.auto()
+    BROADCAST_OBJECT = enum.auto()
+    GATHER_OBJECT = enum.auto()
+    ALLGATHER_OBJECT = enum.auto()
+    SCATTER_OBJECT = enum.auto()
+    CONNECT = enum.auto()
+    ALLREDUCE_MANY = enum.auto()
+    BROADCAST_MANY = enum.auto()
+    SPLIT = enum.auto()
+    SPLIT_BY_NODE = enum.auto()
+    DUP = enum.auto()
+    DECLARE_GROUPS = enum.auto()
+    # Point to point.
+    SEND = enum.auto()
+    RECV = enum.auto()
+    SENDRECV = enum.auto()
+    SEND_OBJECT = enum.auto()
+    RECV_OBJECT = enum.auto()
+    SUBGROUP = enum.auto()
+
+    def __str__(self) -> str:
+        return self.name.lower()
+
+
+# Looking a member up on its enum costs a tenth of a small call.
+BARRIER: Final = Kind.BARRIER
+ALLREDUCE: Final = Kind.ALLREDUCE
+REDUCE: Final = Kind.REDUCE
+SCAN: Final = Kind.SCAN
+EXSCAN: Final = Kind.EXSCAN
+REDUCE_SCATTER: Final = Kind.REDUCE_SCATTER
+BROADCAST: Final = Kind.BROADCAST
+GATHER: Final = Kind.GATHER
+ALLGATHER: Final = Kind.ALLGATHER
+SCATTER: Final = Kind.SCATTER
+ALLTOALL: Final = Kind.ALLTOALL
+
+REDUCTIONS = frozenset({ALLREDUCE, REDUCE, SCAN, EXSCAN, REDUCE_SCATTER})
+FROM_ROOT = frozenset(
+    {BROADCAST, SCATTER, Kind.SCATTERV, Kind.BROADCAST_OBJECT, Kind.SCATTER_OBJECT}
+)
+TO_ROOT = frozenset({REDUCE, GATHER, Kind.GATHERV, Kind.GATHER_OBJECT})
+FUSED = frozenset({Kind.ALLREDUCE_MANY, Kind.BROADCAST_MANY})
+POINT_TO_POINT = frozenset(kind for kind in Kind if kind >= Kind.SEND)
+
+
+class Source(enum.Enum):
+    """Not a number, so that `rank - 1` on rank 0 is an error and not a wildcard."""
+
+    ANY = enum.auto()
+
+    def __repr__(self) -> str:
+        return "mpicoll.ANY_SOURCE"
+
+
+ANY_SOURCE: Final = Source.ANY
+
+
+class Label(NamedTuple):
+    text: str
+    key: int
+
+    @classmethod
+    def of(cls, text: str) -> Label:
+        return cls(text, digest(text))
+
+    @classmethod
+    def checked(cls, text: object) -> Label:
+        if not isinstance(text, str):
+            raise TypeError(f"label must be a string, such as str(step); got {text!r}")
+        return cls.of(text)
+
+
+@dataclass(slots=True)
+class Call:
+    """The arguments, unchecked: the group that runs the call checks them against its own size."""
+
+    kind: Kind
+    x: Any = None
+    out: Any = None
+    op: Any = None
+    root: Any = 0
+    counts: Any = None
+    dst: Any = None
+    src: Any = None
+    tag: Any = 0
+    with_details: bool = False  # return_counts or return_source
+
+
+def _checked_integer(value: Any, name: str, limit: int, meaning: str) -> int:
+    if type(value) is not int:
+        if isinstance(value, bool) or not hasattr(value, "__index__"):
+            raise TypeError(f"{name} must be an integer; got {value!r}")
+        value = operator.index(value)
+    if not 0 <= value < limit:
+        raise ValueError(f"{name} must be {meaning}from 0 to {limit - 1}; got {value}")
+    return int(value)
+
+
+def checked_rank(value: Any, name: str, size: int) -> int:
+    return _checked_integer(value, name, size, "a rank of this group, ")
+
+
+def checked_tag(value: Any) -> int:
+    return _checked_integer(value, "tag", MAX_TAG + 1, "")

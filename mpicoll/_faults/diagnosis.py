@@ -1,0 +1,142 @@
+"""Explains, from every rank's report, why a step's signatures differ."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import NamedTuple, TypeVar
+
+from mpicoll._engine.call import FROM_ROOT, FUSED, TO_ROOT, Kind
+from mpicoll.errors import CollectiveError, MismatchError, PeerError, name_ranks, quote, shorten
+from mpicoll.step import UNSIZED, Step, write_note
+
+T = TypeVar("T")
+
+_MOST_VARIANTS = 5
+_MOST_DIFFERENCES = 3
+_UNHARMED = "Nothing was written, and the group still works."
+_ROOTED = FROM_ROOT | TO_ROOT | {Kind.BROADCAST_MANY}
+_STACKED = frozenset({Kind.SCATTER, Kind.REDUCE_SCATTER, Kind.ALLTOALL})
+_RAGGED = frozenset({Kind.GATHERV, Kind.ALLGATHERV, Kind.SCATTERV, Kind.ALLTOALLV})
+
+
+class Variant(NamedTuple):
+    """A signature in words. None stands for what the call does not have."""
+
+    call: str
+    dtype: str | None
+    shape: str | None
+    op: str | None
+    root: int | None
+    label: str | None
+
+    def __str__(self) -> str:
+        parts = zip(self._fields[1:], self[1:], strict=True)
+        listed = ", ".join(f"{name}={shorten(str(v))}" for name, v in parts if v is not None)
+        return f"{self.call}({listed})"
+
+
+class Report(NamedTuple):
+    """What a rank tells the others once a difference has been seen."""
+
+    variant: Variant
+    fault: str | None = None
+    unsized: bool = False
+    note: bytes | None = None
+
+
+def report_on(step: Step, rank: int) -> Report:
+    kind, spec = step.kind, step.spec
+    dtype = shape = note = None
+    if spec is not None:
+        note = write_note(spec, step.origin) if rank == step.root else None
+    op = None if kind in FUSED else step.op  # whose steps carry a vote, not the caller's arrays
+    if spec is not None and kind < Kind.BROADCAST_OBJECT and kind not in FUSED:
+        lead = ["N"] if kind in _STACKED else ["k"] if kind in _RAGGED else []
+        dimensions = [*lead, *map(str, spec.shape)]
+        dtype = spec.element.name
+        shape = f"({', '.join(dimensions)}{',' if len(dimensions) == 1 else ''})"
+    root = step.root if kind in _ROOTED else None
+    label = repr(step.label.text) if step.label.text else None
+    return Report(
+        Variant(str(kind), dtype, shape, op, root, label),
+        None if step.fault is None else quote(step.fault),
+        bool(step.flags & UNSIZED),
+        note,
+    )
+
+
+def diagnose(context: str, reports: list[Report]) -> CollectiveError | None:
+    """The error for a rank whose own arguments are good. None if the ranks agree after all."""
+    faulty = [rank for rank, report in enumerate(reports) if report.fault is not None]
+    if faulty:
+        return PeerError(
+            f"{context}: {name_ranks(faulty)} passed a bad argument. Rank {faulty[0]} raised "
+            f"{reports[faulty[0]].fault}\nFix the call there. {_UNHARMED}",
+            faulty,
+        )
+
+    makers: defaultdict[Variant, list[int]] = defaultdict(list)
+    for rank, report in enumerate(reports):
+        variant = report.variant
+        if report.unsized:
+            # It would have taken whatever its root has, if that made the same call.
+            of_root = reports[variant.root or 0].variant
+            if of_root.call == variant.call:
+                variant = variant._replace(dtype=of_root.dtype, shape=of_root.shape)
+        makers[variant].append(rank)
+    if len(makers) == 1:
+        return None
+
+    fields = zip(Variant._fields, zip(*makers, strict=True), strict=True)
+    differing = [name for name, values in fields if len(set(values)) > 1]
+    differing = ["call"] if "call" in differing else differing
+    if "call" in differing or "label" in differing:
+        remedy = "Look for a call that some ranks skip or repeat"
+    elif differing == ["shape"]:
+        remedy = "Pass the same shape on every rank; only the v calls let axis 0 differ"
+    else:
+        remedy = f"Pass the same {' and '.join(differing)} on every rank"
+    shown = {variant: str(variant) for variant in leading_variants(makers)}
+    return _mismatch(f"{context}: ranks differ in {' and '.join(differing)}", makers, shown, remedy)
+
+
+def leading_variants(makers: Mapping[T, list[int]]) -> list[T]:
+    """Those that a message shows, the commonest first. Ties go by rank."""
+    return sorted(makers, key=lambda variant: -len(makers[variant]))[:_MOST_VARIANTS]
+
+
+def diagnose_entries(
+    context: str, makers: Mapping[T, list[int]], facts: Mapping[T, dict[str, str]]
+) -> MismatchError:
+    """For a fused call. `facts` has each leading variant's op, length and entries, by name."""
+    common, *others = facts.values()
+    differences = [
+        [name for name in common | other if common.get(name) != other.get(name)] for other in others
+    ]
+    names = list(dict.fromkeys(name for found in differences for name in found[:_MOST_DIFFERENCES]))
+    unnamed = len({name for found in differences for name in found}) - len(names)
+    if "container" in names:
+        names, unnamed = ["container"], 0
+    shown = {
+        variant: ", ".join(shorten(f"{name}={told.get(name, 'absent')}") for name in names)
+        for variant, told in facts.items()
+    }
+    listed = ", ".join(map(shorten, names)) + (f" and {unnamed} more" if unnamed else "")
+    remedy = "Pass the same op" if names == ["op"] else "Pass the same entries, dtypes and shapes"
+    return _mismatch(
+        f"{context}: ranks differ in {listed}", makers, shown, f"{remedy} on every rank"
+    )
+
+
+def _mismatch(
+    headline: str, makers: Mapping[T, list[int]], shown: Mapping[T, str], remedy: str
+) -> MismatchError:
+    lines = [f"  {name_ranks(makers[variant])}: {text}" for variant, text in shown.items()]
+    if len(makers) > len(shown):
+        lines.append(f"  and {len(makers) - len(shown)} more variants")
+    commonest = next(iter(shown))
+    return MismatchError(
+        "\n".join([f"{headline}.", *lines, f"{remedy}. {_UNHARMED}"]),
+        (rank for variant, ranks in makers.items() if variant != commonest for rank in ranks),
+    )

@@ -1,0 +1,201 @@
+"""Decides when a pending operation can no longer finish, and whose fault that is."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass
+from weakref import ref
+
+from mpicoll._faults.cause import Cause
+from mpicoll._faults.control import Control
+from mpicoll._faults.late_ranks import Whereabouts, summarise
+from mpicoll.errors import logger, name_call, name_ranks
+from mpicoll.operation import Operation, Transfer
+from mpicoll.transports.interface import Meeting
+
+# How long ranks get to say where they are. Silence is not death: a rank may be holding the GIL.
+_ROLL_CALL_SECONDS = 0.75
+# Low ranks ask first and the rest then keep quiet, so that a job warns once and asks once.
+_STAGGER_SECONDS = 0.05
+
+# How long a call waits before, and between, looks at the processes of this node.
+_PULSE_SECONDS, _PULSE_SECONDS_PER_PROCESS = 0.1, 2e-3
+
+_LATE_REMEDY = (
+    "Look there for a skipped call or a hang; if the work is only slow, raise group.timeout"
+)
+_SLOW_REMEDY = "Check the network and the order of calls across groups, or raise group.timeout"
+
+
+@dataclass
+class _RollCall:
+    operation: ref[Operation]  # weakly, as it holds arrays
+    number: int
+    ends: float
+    is_final: bool  # for the deadline, not the warning
+
+
+class Watch:
+    def __init__(self, group: str, control: Control, meeting: Meeting, warn_after: float) -> None:
+        self._group = group
+        self._control = control
+        self._meeting = meeting
+        self._warn_after = warn_after
+        self._stagger = _STAGGER_SECONDS * math.log2(control.rank + 1)
+        self._roll_call: _RollCall | None = None
+        self._message_roll_call: _RollCall | None = None
+        self._pulse = max(_PULSE_SECONDS, _PULSE_SECONDS_PER_PROCESS * len(control.roster.on_node))
+        self._pulse_at = 0.0
+
+    def vanished(self, oldest: Operation, now: float) -> set[int]:
+        """The ranks that are seen to have died with no goodbye."""
+        if now < max(self._pulse_at, oldest.started) + self._pulse:
+            return set()
+        self._pulse_at = now
+        return self._control.roster.dead() - self._control.goodbyes.keys()
+
+    def departure(self, operation: Operation) -> Cause | None:
+        """The cause, if a rank has left or failed without doing its part of the operation."""
+        goodbyes = self._control.goodbyes
+        if operation.number:
+            gone = [peer for peer, bye in goodbyes.items() if bye.completed < operation.number]
+        else:
+            gone = [peer for peer, bye in goodbyes.items() if bye.cause is not None]
+            gone += (peer for t in operation.transfers for peer in self._stranding(t))
+        if not gone:
+            return None
+        first = goodbyes[next(peer for peer in goodbyes if peer in gone)]
+        if first.cause is not None:
+            return first.cause
+        ranks = {
+            p for p in gone if goodbyes[p].cause is None and goodbyes[p].manner == first.manner
+        }
+        return Cause(
+            f"{name_ranks(ranks)} {first.manner} without joining {operation.kind}",
+            "Every rank has to make the same calls before it leaves",
+            tuple(ranks),
+        )
+
+    def stranded_message(self, operations: Collection[Operation], is_waiting: bool) -> Cause | None:
+        """The first departure among pending messages, once it would fail none that can finish."""
+        goodbyes = self._control.goodbyes
+        if not goodbyes:
+            return None
+        all_just_left = not any(goodbye.cause for goodbye in goodbyes.values())
+        found = None
+        for operation in operations:
+            cause = self.departure(operation)
+            awaited = [t.peer for t in operation.transfers if not t.finished]
+            if cause is None and all(peer in goodbyes for peer in awaited):
+                return None  # its peers did their half before they left
+            # Until this rank waits, it may yet read what the others sent, or send to itself.
+            if is_waiting or None not in awaited or not all_just_left:
+                found = found or cause
+        return found
+
+    def _stranding(self, transfer: Transfer) -> list[int]:
+        control = self._control
+        if transfer.peer is not None:
+            return [transfer.peer] if control.strands(transfer.peer, transfer) else []
+        rank, tag, ledger = control.rank, transfer.tag, control.ledger
+        sent_to_itself = ledger.sent[rank][tag] > ledger.received[rank][tag]
+        if sent_to_itself or not all(control.strands(peer, transfer) for peer in control.peers):
+            return []
+        return control.peers
+
+    def late_message(self, operation: Operation, now: float) -> Cause | None:
+        """The cause, if a point-to-point call is past its deadline."""
+        waited = now - operation.started
+        expired = operation.timeout is not None and waited > operation.timeout
+        if not expired and (operation.warned or waited < self._warn_after):
+            return None
+        awaited = [transfer.peer for transfer in operation.transfers if not transfer.finished]
+        late = self._control.peers if None in awaited else [p for p in awaited if p is not None]
+        if not expired:
+            self._warn(operation, set(late), waited)
+            return None
+        roll_call = self._message_roll_call
+        asker = roll_call and roll_call.operation()
+        if roll_call is None or not asker or asker.done:
+            self._message_roll_call = self._ask(operation, now, is_final=True)
+        elif asker is operation and self._is_over(roll_call, now):
+            return self._timeout(operation, roll_call, set(late), "did not complete")
+        return None
+
+    def late_collective(
+        self, operation: Operation, expired: Operation | None, now: float
+    ) -> Cause | None:
+        """Watches the collective at the head of the queue. `expired` is any queued one that is
+        past its deadline."""
+        control, roll_call = self._control, self._roll_call
+        if roll_call is not None and roll_call.operation() is not operation:
+            roll_call = self._roll_call = None
+        if expired is not None:
+            if roll_call is None or not roll_call.is_final:
+                self._roll_call = self._ask(operation, now, is_final=True)
+            elif self._is_over(roll_call, now):
+                late = self._late(roll_call)
+                if late or now > roll_call.ends:
+                    return self._timeout(expired, roll_call, late, "did not enter or finish")
+            return None
+
+        waited = now - operation.started
+        if operation.warned or waited < self._warn_after + self._stagger:
+            return None
+        asker = control.lowest_asker.get(operation.number)
+        if asker is not None and (roll_call is None or asker < control.rank):
+            operation.warned = True
+        elif roll_call is None:
+            self._roll_call = self._ask(operation, now, is_final=False)
+        elif now > roll_call.ends:
+            late = self._late(roll_call)
+            self._warn(operation, late, waited, self._details(roll_call, late))
+        return None
+
+    def _ask(self, operation: Operation, now: float, *, is_final: bool) -> _RollCall:
+        self._control.ask(operation.number)
+        return _RollCall(ref(operation), operation.number, now + _ROLL_CALL_SECONDS, is_final)
+
+    def _is_over(self, roll_call: _RollCall, now: float) -> bool:
+        answers = self._control.answers[roll_call.number]
+        return now > roll_call.ends or self._control.present <= answers.keys()
+
+    def _late(self, roll_call: _RollCall) -> list[int]:
+        """The ranks that are seen to be behind, or else not known to have entered the call."""
+        control, number = self._control, roll_call.number
+        reached = {peer: answer.entered for peer, answer in control.answers[number].items()}
+        reached.update((peer, bye.completed) for peer, bye in control.goodbyes.items())
+        return self._meeting.behind() or [p for p in control.peers if reached.get(p, 0) < number]
+
+    def _details(self, roll_call: _RollCall, late: Collection[int]) -> str:
+        control = self._control
+        said: dict[int, Whereabouts | None] = dict.fromkeys(control.present)
+        for peer, answer in control.answers[roll_call.number].items():
+            said[peer] = answer.whereabouts
+        said[control.rank] = control.informant.tell(is_late=False)
+        return summarise(said, set(late))
+
+    def _timeout(
+        self, operation: Operation, roll_call: _RollCall, late: Collection[int], failing: str
+    ) -> Cause:
+        limit = f"{operation.kind} within {operation.timeout:g} s"
+        text, remedy = f"{name_ranks(late)} {failing} {limit}", _LATE_REMEDY
+        if not late:
+            text, remedy = f"no rank is missing, but they did not finish {limit}", _SLOW_REMEDY
+        return Cause(text, remedy, tuple(late), True, details=self._details(roll_call, late))
+
+    def _warn(
+        self, operation: Operation, late: Collection[int], waited: float, details: str = ""
+    ) -> None:
+        operation.warned = True
+        limit = "no limit" if operation.timeout is None else f"a limit of {operation.timeout:g} s"
+        logger.warning(
+            "mpicoll: %s: rank %d has waited %.0f s for %s, and goes on waiting with %s%s",
+            name_call(str(operation.kind), self._group),
+            self._control.rank,
+            waited,
+            name_ranks(late) if late else "the data to arrive",
+            limit,
+            details,
+        )

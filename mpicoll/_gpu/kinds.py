@@ -1,0 +1,192 @@
+"""CuPy arrays, CUDA tensors and other libraries' GPU arrays, to DeviceBuffer and back."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from mpicoll._arrays.dtypes import BFLOAT16_BITS, REDUCIBLE, Element, numpy_dtype
+from mpicoll._gpu.buffers import DeviceBuffer
+from mpicoll._gpu.device import DeviceChoice, NoGpu, portable_stream
+from mpicoll._gpu.work import DeviceWork
+
+CUPY, TORCH = "cupy", "torch"
+_DLPACK_CUDA = (2, 13)  # device and managed memory
+
+
+def library_of(value: object) -> str | None:
+    """The library whose arrays a result for this argument is made of; None for host data."""
+    if isinstance(value, (np.ndarray, np.generic)):
+        return None
+    if TORCH in sys.modules and isinstance(value, sys.modules[TORCH].Tensor):
+        return TORCH
+    if CUPY in sys.modules and isinstance(value, sys.modules[CUPY].ndarray):
+        return CUPY
+    if hasattr(value, "__dlpack_device__"):
+        return CUPY if value.__dlpack_device__()[0] in _DLPACK_CUDA else None
+    return CUPY if hasattr(value, "__cuda_array_interface__") else None
+
+
+def is_imported(library: str) -> bool:
+    """In a build that can use a GPU. Asking does not start CUDA."""
+    return library in sys.modules and (
+        library != TORCH or sys.modules[TORCH].backends.cuda.is_built()
+    )
+
+
+def can_make(library: str, choice: DeviceChoice) -> bool:
+    """For a rank that passed no array: whether it has imported the library, and has the device."""
+    if library not in sys.modules or (
+        library == TORCH and not sys.modules[TORCH].cuda.is_available()
+    ):
+        return False
+    try:
+        choice.gpu()
+    except NoGpu:
+        return False
+    return True
+
+
+def current_stream(library: str, work: DeviceWork) -> tuple[Any, int]:
+    """The library's stream object, and its handle."""
+    gpu = work.gpu
+    if library == TORCH:
+        stream = sys.modules[TORCH].cuda.current_stream(gpu.index)
+        return stream, portable_stream(stream.cuda_stream)
+    stream = gpu.cupy.cuda.get_current_stream(gpu.index)
+    return stream, portable_stream(stream.ptr)
+
+
+def remember_stream(library: str, work: DeviceWork) -> int:
+    """The handle of the stream that was current when the call was made."""
+    if library not in work.streams_of:
+        stream, handle = current_stream(library, work)
+        with work.gpu.current():
+            is_capturing = handle and work.gpu.runtime.streamIsCapturing(handle)
+        if is_capturing:
+            raise RuntimeError(
+                "the current stream is capturing a CUDA graph, which could not replay the checks "
+                "across ranks. Make the call outside the capture"
+            )
+        work.streams_of[library] = stream, handle
+    remembered: int = work.streams_of[library][1]
+    return remembered
+
+
+def describe(
+    value: Any, library: str, name: str, work: DeviceWork, *, writes: bool
+) -> DeviceBuffer:
+    try:
+        gpu = work.gpu
+    except NoGpu as reason:
+        raise TypeError(f"{name} is a GPU array, but {reason}") from None
+    stream = remember_stream(library, work)
+    if library == TORCH:
+        value, buffer, device = _describe_tensor(value, name, work, stream, writes)
+    elif isinstance(value, gpu.cupy.ndarray) or not hasattr(value, "__cuda_array_interface__"):
+        if not isinstance(value, gpu.cupy.ndarray):
+            with gpu.on(stream):  # the producer orders this stream after its own
+                value = gpu.cupy.from_dlpack(value)
+        strides = None if value.flags.c_contiguous else value.strides
+        buffer = DeviceBuffer(work, stream, value.data.ptr, value.shape, value.dtype, strides)
+        device = value.device.id
+    else:
+        buffer, device = _describe_interface(value.__cuda_array_interface__, name, work, stream)
+    if device != gpu.index:
+        raise ValueError(
+            f"{name} is on GPU {device}, but this rank's is {gpu.index}. Select it before making "
+            "arrays, with cupy.cuda.Device(group.device).use() or "
+            "torch.cuda.set_device(group.device); or pass device= to init"
+        )
+    work.held.append(value)
+    work.depend_on(stream)
+    return buffer
+
+
+def plain_tensor(tensor: Any, name: str, *, writes: bool) -> tuple[Any, np.dtype[Any]]:
+    """A tensor, on any device, whose memory holds this one's values; and their dtype."""
+    type_name = str(tensor.dtype).removeprefix("torch.")
+    if tensor.is_nested:
+        raise TypeError(f"{name} is a nested tensor. Pass one of its parts, or pad it")
+    if tensor.layout != sys.modules[TORCH].strided:
+        raise TypeError(f"{name} is a {tensor.layout} tensor. Pass a dense one: {name}.to_dense()")
+    if type_name not in REDUCIBLE:
+        raise TypeError(
+            f"{name} is a tensor of {tensor.dtype}. Pass one of a dtype that NumPy has, or "
+            "bfloat16; to move any other, pass its .view(torch.uint8)"
+        )
+    if tensor.numel() and not _has_memory(tensor):
+        raise TypeError(
+            f"{name} is a {type(tensor).__name__} with no memory of its own. Pass the plain tensor "
+            "that holds its values, such as a DTensor's to_local(), and not from inside torch.func"
+        )
+    if tensor.is_conj() or tensor.is_neg():
+        if writes:
+            raise ValueError(f"{name} is a lazily conjugated or negated view. Pass a plain tensor")
+        tensor = tensor.detach().resolve_conj().resolve_neg()
+    return tensor, BFLOAT16_BITS if type_name == "bfloat16" else np.dtype(type_name)
+
+
+def _has_memory(tensor: Any) -> bool:
+    try:
+        return bool(tensor.untyped_storage().data_ptr())
+    except RuntimeError:
+        return False
+
+
+def _describe_tensor(
+    tensor: Any, name: str, work: DeviceWork, stream: int, writes: bool
+) -> tuple[Any, DeviceBuffer, int]:
+    tensor, dtype = plain_tensor(tensor, name, writes=writes)
+    strides = None if tensor.is_contiguous() else tuple(s * dtype.itemsize for s in tensor.stride())
+    buffer = DeviceBuffer(work, stream, tensor.data_ptr(), tuple(tensor.shape), dtype, strides)
+    return tensor, buffer, tensor.device.index
+
+
+def _describe_interface(
+    interface: dict[str, Any], name: str, work: DeviceWork, stream: int
+) -> tuple[DeviceBuffer, int]:
+    gpu, dtype = work.gpu, np.dtype(interface["typestr"])
+    if dtype.kind == "V" and len(interface.get("descr") or ()) > 1:
+        dtype = np.dtype(interface["descr"])
+    if interface.get("mask") is not None or not dtype.isnative:
+        raise TypeError(f"{name} is masked or byte-swapped. Pass a plain GPU array")
+    pointer, is_read_only = interface["data"]
+    strides = None if interface.get("strides") is None else tuple(interface["strides"])
+    buffer = DeviceBuffer(work, stream, pointer, tuple(interface["shape"]), dtype, strides)
+    buffer.writeable = not is_read_only
+    if interface.get("stream") is not None:
+        producer = portable_stream(interface["stream"])
+        work.foreign_streams.add(producer)
+        gpu.order(producer, stream)
+    return buffer, gpu.runtime.pointerGetAttributes(pointer).device if buffer.nbytes else gpu.index
+
+
+def allocate(
+    library: str, element: Element, shape: tuple[int, ...], work: DeviceWork
+) -> tuple[Any, DeviceBuffer]:
+    """On the caller's stream, to whose part of the pool the memory then belongs."""
+    gpu, stream = work.gpu, remember_stream(library, work)
+    if library == TORCH:
+        torch = sys.modules[TORCH]
+        with gpu.current(), torch.cuda.stream(work.streams_of[TORCH][0]):
+            result = torch.empty(
+                shape, dtype=getattr(torch, element.name), device=f"cuda:{gpu.index}"
+            )
+        pointer = result.data_ptr()
+    else:
+        with gpu.on(stream):
+            result = gpu.cupy.empty(shape, numpy_dtype(element))
+        pointer = result.data.ptr
+    work.held.append(result)
+    work.depend_on(stream)
+    return result, DeviceBuffer(work, stream, pointer, shape, element.dtype)
+
+
+def order_streams_after(work: DeviceWork) -> None:
+    """Makes the streams that are current now, in the libraries of the call, wait for it."""
+    if work.stream is not None:
+        current = {current_stream(library, work)[1] for library in work.streams_of}
+        work.precede(current | work.foreign_streams)

@@ -1,0 +1,1 @@
+"""Making groups, naming them, ending them, and the wrappers around them."""

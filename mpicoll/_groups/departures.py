@@ -1,0 +1,225 @@
+"""How a rank leaves its groups: by close or abort, by an uncaught exception, or by exiting."""
+
+from __future__ import annotations
+
+import math
+import os
+import sys
+import time
+from threading import Lock, get_ident
+
+from mpi4py import MPI
+
+from mpicoll import _settings as settings
+from mpicoll._engine import progress
+from mpicoll._faults.members import lost_ranks
+from mpicoll._gpu.nccl.connection import finish_aborts
+from mpicoll._groups.member import Member
+from mpicoll._launch import exits
+from mpicoll._launch.resilience import is_resilient
+from mpicoll.errors import CollectiveError, logger, name_ranks
+from mpicoll.transports.mpi.link import Link, release_abandoned
+
+# A rank that only saw another's failure lets that one's traceback reach the screen first.
+_CULPRIT_FIRST_SECONDS = 1.0
+_FLUSH_SECONDS = 2.0
+# For a resignation that crosses this rank's own. A later one is not sent.
+_CROSSING_SECONDS = 0.2
+
+
+class _Process:
+    def __init__(self) -> None:
+        self.members: list[Member] = []
+        # Of broken groups that other ranks may yet shrink, though all have said goodbye.
+        self.unsettled: list[Member] = []
+        self.broken_links: list[Link] = []  # of groups that have retired
+        self.lock = Lock()
+        self.is_hooked = False
+        self.on_exception = "abort"
+        # The timeout of the last group that broke, unless all ranks have met again since.
+        self.broken_timeout: float | None = None
+        self.has_left = False  # on purpose, or put out by a shrink: the others go on
+        self.is_expelled = False
+
+
+_process = _Process()
+
+
+def take_charge(on_exception: str | None, *, finalize: bool) -> None:
+    """Hooks the process's ways out, once; and sets what an uncaught exception does."""
+    if not _process.is_hooked:
+        _process.is_hooked = True
+        _process.on_exception = "leave" if exits.is_interactive() or is_resilient() else "abort"
+        exits.before_finalize(_leave_all, then_finalize=finalize and not is_resilient())
+        if MPI.COMM_WORLD.size > 1:
+            exits.on_uncaught(_after_uncaught)
+        os.register_at_fork(after_in_child=_disown_all)
+    if on_exception is not None:
+        _process.on_exception = on_exception
+    if MPI.Query_thread() == MPI.THREAD_MULTIPLE:
+        progress.background.start()
+
+
+def exception_policy() -> str:
+    return _process.on_exception
+
+
+def join(member: Member) -> None:
+    _retire_finished()
+    _process.members.append(member)
+    lost_ranks.difference_update(member.footing.roster.world_ranks)
+    if member.control.size == MPI.COMM_WORLD.size:
+        _process.broken_timeout, _process.has_left, _process.is_expelled = None, False, False
+        _process.unsettled = []
+        for earlier in _process.members:
+            earlier.schedule.is_forgiven = earlier.schedule.cause is not None
+
+
+def close(member: Member, manner: str) -> None:
+    schedule = member.schedule
+    if schedule.is_forked or MPI.Is_finalized():
+        return
+    if schedule.ended is None:
+        schedule.check_free()
+        progress.inside(schedule, progress.poll_until, lambda: schedule.close_if_idle(manner), None)
+    elif get_ident() in progress.waiting_threads:
+        return  # from a signal handler, whose thread may hold the lock. The exit does the rest
+    member.resign()
+    _retire_finished()
+
+
+def abort(member: Member, error: BaseException | None) -> None:
+    schedule = member.schedule
+    if schedule.ended is not None:
+        return
+    if get_ident() in progress.waiting_threads:
+        schedule.request_abort()
+        return
+    progress.inside(schedule, schedule.abort, error)
+
+
+def note_expulsion() -> None:
+    """Whatever this rank does next must not end the job, which is now the others'."""
+    _process.has_left = _process.is_expelled = True
+
+
+def _retire_finished() -> None:
+    """Frees the communicators of groups that all members have left."""
+    if not _process.lock.acquire(blocking=False):
+        return
+    try:
+        for member in [member for member in _process.members if member.schedule.ended]:
+            schedule = member.schedule
+            if member.retire():
+                if member.is_known_broken:
+                    _process.broken_links.append(member.footing.link)
+                _process.members.remove(member)
+                if schedule.cause is not None and not schedule.is_forgiven:
+                    _process.broken_timeout = schedule.timeout or math.inf
+                    _process.unsettled = [m for m in (*_process.unsettled, member) if m.may_shrink]
+        release_abandoned()
+    finally:
+        _process.lock.release()
+
+
+def _after_uncaught(error: BaseException) -> None:
+    if _process.on_exception == "abort" and not _process.is_expelled:
+        is_bystander = isinstance(error, CollectiveError)
+        exits.end_job(_CULPRIT_FIRST_SECONDS if is_bystander else 0)
+    _process.has_left = _process.is_expelled or all(
+        m.schedule.cause is None or m.schedule.is_own for m in _process.members
+    )
+    for member in list(_process.members):
+        if member.control.size > 1:
+            abort(member, error)
+
+
+def _disown_all() -> None:
+    for member in _process.members:
+        member.schedule.disown()
+    _process.members, _process.unsettled = [], []
+    _process.lock = Lock()
+
+
+def _leave_all() -> None:
+    """Says goodbye on every group, then waits for the other ranks' as MPI_Finalize would."""
+    progress.background.stop()
+    exits.flush_output()
+    members = list(_process.members)
+    try:
+        for member in members:
+            member.schedule.cancel_unmatched_receives()
+        # Also before the goodbyes, which peers wait for, so that they have it when they exit.
+        _resign_from([*members, *_process.unsettled])
+        progress.poll_until(
+            lambda: all([m.schedule.close_if_idle("exited") for m in members]), None
+        )
+        _resign_from(members)
+        _await_goodbyes()
+        if _process.broken_links and not is_resilient():
+            time.sleep(_CROSSING_SECONDS)
+        for link in _process.broken_links:
+            link.discard_unread()
+    except KeyboardInterrupt:
+        exits.end_job()
+    finally:
+        for member in _process.members:
+            member.control.abandon()
+            member.schedule.abort_transports()
+        finish_aborts()
+
+
+def _resign_from(members: list[Member]) -> None:
+    for member in members:
+        if not member.schedule.is_forgiven:
+            member.resign()
+
+
+def _all_retired() -> bool:
+    _retire_finished()
+    return not _process.members
+
+
+def _only_lost_ranks_remain() -> bool:
+    return _all_retired() or not any(member.awaits_survivors() for member in _process.members)
+
+
+def _end_job_for(member: Member, limit: float) -> None:
+    schedule, control = member.schedule, member.control
+    state = f"broke when {schedule.cause.text}" if schedule.cause else "has lost a rank"
+    logger.error(
+        "mpicoll: rank %d is ending the job. Group %r %s, and %g s after this rank's exit there is "
+        "still no word from %s. MPICOLL_EXIT_TIMEOUT sets this limit.",
+        control.rank,
+        schedule.group,
+        state,
+        limit,
+        name_ranks(control.present),
+    )
+    exits.end_job()
+
+
+def _await_goodbyes() -> None:
+    if "mpi4py.run" in sys.modules:
+        # `python -m mpi4py` may be about to abort the job, which no wait of ours should delay.
+        progress.poll_until(_all_retired, _FLUSH_SECONDS)
+        return
+    limit = settings.exit_timeout()
+    progress.poll_until(_only_lost_ranks_remain, limit)
+    if is_resilient():  # MPI is never finalized, so this rank need not outlast the others
+        return
+    for member in _process.members:
+        schedule = member.schedule
+        is_excused = schedule.is_forgiven or member.has_successor or _process.has_left
+        if schedule.cause is not None and not is_excused:
+            _end_job_for(member, limit)
+    while not _only_lost_ranks_remain():
+        time.sleep(0.02)
+    # MPI_Finalize would wait for the lost ones for ever.
+    if not progress.poll_until(_all_retired, limit):
+        _end_job_for(_process.members[0], limit)
+    # The others know of the break. They get time to save their work, up to a limit.
+    if _process.broken_timeout is not None and not _process.has_left:
+        bound = limit + _process.broken_timeout
+        if bound < 2**31:
+            exits.die_within(math.ceil(bound))
