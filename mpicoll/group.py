@@ -159,7 +159,7 @@ class Group(ABC):
         return f"<Group {self.name!r}: rank {self.rank} of {self.size}, {self.transport}>"
 
     def _repr_html_(self) -> str:
-        from mpicoll import tables  # slow to import
+        from mpicoll import _tables as tables  # slow to import
 
         fields = {
             "rank": self.rank,
