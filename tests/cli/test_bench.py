@@ -2,16 +2,22 @@ import argparse
 import importlib.util
 import json
 import os
+from statistics import geometric_mean
 
 import pytest
 from jobs import TESTS, run_job, run_python, run_script
 
 from mpicoll._cli import main
 from mpicoll._cli.bench import report
+from mpicoll._cli.bench.cases import CASES
 
 QUICK = ["-n", "2", "-w", "1"]
 WITH_DOUBLE = os.pathsep.join([str(TESTS / "gpu/double"), os.environ.get("PYTHONPATH", "")])
 STORED = TESTS / "cli/bench_version_1.json"  # written by mpicoll 0.1.0, which had no gloo
+SIZED = ["iallreduce", "ibroadcast", "allgatherv", "gatherv", "scatterv", "alltoallv"]
+SIZED += ["sendrecv", "pingpong", "faces"]
+UNSIZED = ["barrier", "broadcast_object", "allgather_object", "column"]
+PROGRAMS = ["jacobi", "sample_sort"]
 needs_torch = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs torch")
 
 
@@ -22,18 +28,50 @@ def test_alone_it_starts_ranks_and_writes_table_json_and_plot(tmp_path):
     assert job.returncode == 0, job
     for heading in ("size", "time", "algbw", "busbw", "#wrong", "local", "mpi4py", "speed-up"):
         assert heading in job.stdout
-    assert "[16/16]" in job.stderr
+    assert "[40/40]" in job.stderr
     assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
 
     document = json.loads((tmp_path / "out.json").read_text())
     assert (document["format"], document["version"]) == ("mpicoll-bench", 1)
     assert document["setting"]["ranks"] == 2
-    assert len(document["results"]) == 16
     for row in document["results"]:
-        assert row["wrong"] == 0
+        assert (row["wrong"], row["baseline_wrong"]) == (0, 0)
         assert row["speedup"] == pytest.approx(row["baseline_us"] / row["time_us"])
-        assert row["algbw"] == pytest.approx(row["size"] / row["time_us"] / 1e3)
+        if row["collective"] not in UNSIZED + PROGRAMS:
+            assert row["algbw"] == pytest.approx(row["size"] / row["time_us"] / 1e3)
         assert row["gloo_us"] is None
+
+    for word, cells in {"fixed": 16, "other": 22, "programs": 2}.items():
+        rows = [row for row in document["results"] if row["set"] == word]
+        summary, worst = document["sets"][word], min(rows, key=lambda row: row["speedup"])
+        assert len(rows) == summary["cells"] == cells
+        mean = geometric_mean(row["speedup"] for row in rows)
+        assert summary["geometric_mean_speedup"] == pytest.approx(mean)
+        assert summary["worst"] == {f: worst[f] for f in ("collective", "piece_bytes", "speedup")}
+        line = f"{word:8}: geometric mean {mean:.2f}, least {worst['speedup']:.2f}"
+        assert f"{line} ({worst['collective']}, " in job.stdout
+    assert document["geometric_mean_speedup"] == document["sets"]["fixed"]["geometric_mean_speedup"]
+
+
+@pytest.mark.parametrize(("ranks", "root"), [(1, "0"), ((2, 1), "1")])
+def test_other_calls_and_programs_are_right_on_one_rank_and_across_nodes(ranks, root):
+    options = ["--compare", "--per-rank", "64K", "-n", "1", "-w", "0", "-d", "int64", "-o", "max"]
+    job = run_job(
+        ["-m", "mpicoll", "bench", "other", "programs", *options, "-r", root, "--json"],
+        ranks=ranks,
+        timeout=120,
+    )
+    assert job.returncode == 0, job
+    document = json.loads(job.stdout)
+    names = [name for name in SIZED + UNSIZED + PROGRAMS if (name, ranks) != ("pingpong", 1)]
+    rows = [(row["collective"], row["wrong"], row["baseline_wrong"]) for row in document["results"]]
+    assert rows == [(name, 0, 0) for name in names]
+    assert document["geometric_mean_speedup"] is None
+
+
+def test_each_set_has_its_default_sizes():
+    assert CASES["allreduce"].default_sizes() == [8, 1 << 10, 1 << 16, 1 << 20, 1 << 24]
+    assert CASES["faces"].default_sizes() == [8, 1 << 10, 1 << 16, 1 << 20]
 
 
 def test_a_stored_file_of_version_1_opens_whole(tmp_path, capsys):
@@ -46,7 +84,9 @@ def test_a_stored_file_of_version_1_opens_whole(tmp_path, capsys):
     assert results.finish() == 0
     assert "gloo" not in capsys.readouterr().out
     again = json.loads((tmp_path / "again.json").read_text())
-    assert [row.pop("gloo_us") for row in again["results"]] == [None] * 4
+    for field, value in {"gloo_us": None, "set": "fixed", "baseline_wrong": None}.items():
+        assert [row.pop(field) for row in again["results"]] == [value] * 4
+    assert list(again.pop("sets")) == ["fixed"]
     assert again == stored
 
 
@@ -70,10 +110,14 @@ def test_gloo_is_compared_and_the_json_keeps_all_of_version_1(tmp_path):
         return {(name, type(value)) for name, value in part.items()}
 
     assert (document["format"], document["version"]) == (stored["format"], stored["version"])
-    assert types(document) == types(stored)
+    assert types(document) == types(stored) | {("sets", dict)}
     assert types(document["setting"]) == types(stored["setting"]) | {("torch", str)}
     for row, old in zip(document["results"], stored["results"], strict=False):
-        assert types(row) == types(old) | {("gloo_us", float)}
+        assert types(row) == types(old) | {
+            ("gloo_us", float),
+            ("set", str),
+            ("baseline_wrong", int),
+        }
         assert row["speedup"] == pytest.approx(row["baseline_us"] / row["time_us"])
 
 
@@ -84,12 +128,12 @@ def test_gloo_gives_the_right_answers_or_is_left_out_with_the_reason():
         import os, sys
         import numpy as np
         import mpicoll, mpicoll._cli
-        from mpicoll._cli.bench.cases import COLLECTIVES, DEFAULT_COLLECTIVES
+        from mpicoll._cli.bench.cases import COLLECTIVES, SETS
         from mpicoll._cli.bench.gloo import Gloo
 
         world = mpicoll.init()
         gloo = Gloo(world)
-        for collective in map(COLLECTIVES.get, DEFAULT_COLLECTIVES):
+        for collective in map(COLLECTIVES.get, SETS["fixed"]):
             def input_of(rank):
                 values = np.arange(6.0).reshape(2, 3) + 10 * rank + 1
                 return values if collective.stacked_input else values[0]
@@ -142,6 +186,26 @@ def test_wrong_values_are_counted_and_fail_the_run():
     assert "40 FAILED" in job.stdout
 
 
+def test_every_cell_notices_either_side_doing_nothing(tmp_path):
+    job = run_script(
+        """
+        import sys, mpicoll._cli
+        from mpicoll._cli.bench.cells import CELLS
+        for cell in CELLS.values():
+            cell._ours = cell._raw = lambda self: None
+        sys.exit(mpicoll._cli.main(["bench", *sys.argv[1:]]))
+        """,
+        *["--compare", "--no-gloo", "--per-rank", "40", "-n", "1", "-w", "0"],
+        *["--json", tmp_path / "out.json"],
+        ranks=2,
+    )
+    assert job.returncode == 1, job
+    assert "from mpi4py)" in job.stdout
+    for row in json.loads((tmp_path / "out.json").read_text())["results"]:
+        assert row["wrong"] == 2 * row["baseline_wrong"], row
+        assert (row["wrong"] > 0) == (row["collective"] != "barrier"), row
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -151,6 +215,9 @@ def test_wrong_values_are_counted_and_fail_the_run():
         (["-b", "8", "--per-rank", "8"], "not both"),
         (["nonsense"], "expected one of"),
         (["--json", "allreduce"], "collectives first"),
+        (["--json", "programs"], "collectives first"),
+        (["other", "--in-place"], "--in-place is only for the fixed"),
+        (["jacobi", "--device", "cuda"], "and jacobi is not one"),
         (["--plot", "out.txt"], ".png"),
         (["--json", "no/such/folder.json"], "cannot write"),
     ],

@@ -1,4 +1,4 @@
-"""`mpicoll bench`: times the collectives, with nccl-tests' flags and columns."""
+"""`mpicoll bench`: times every kind of call, with nccl-tests' flags and columns."""
 
 from __future__ import annotations
 
@@ -11,13 +11,14 @@ import sys
 
 from mpicoll._arrays.dtypes import OP_CODES, REDUCIBLE
 from mpicoll._cli import run
-from mpicoll._cli.bench.cases import COLLECTIVES, DEFAULT_COLLECTIVES
+from mpicoll._cli.bench.cases import CASES, SETS
 from mpicoll._cli.bench.job import run_job
 from mpicoll._launch.startup import is_under_launcher
 from mpicoll._settings import TRANSPORTS
 
 _UNITS = {"": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
 _NCCL_TYPE_NAMES = {"half": "float16", "float": "float32", "double": "float64"}
+_WORDS = (*SETS, *CASES)
 _PLOT_FORMATS = (".png", ".svg", ".pdf")
 
 
@@ -38,29 +39,31 @@ def _at_least(least: int, text: str) -> int:
     return int(text)
 
 
-def _collective(text: str) -> str:
+def _word(text: str) -> str:
     name = text.replace("all_", "all")  # nccl-tests writes all_reduce
-    if name not in COLLECTIVES:
-        raise argparse.ArgumentTypeError(f"expected one of {', '.join(COLLECTIVES)}; got {text!r}")
+    if name not in _WORDS:
+        raise argparse.ArgumentTypeError(f"expected one of {', '.join(_WORDS)}; got {text!r}")
     return name
 
 
 def add_parser(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
     parser = subparsers.add_parser(
         "bench",
-        help="time the collectives",
-        description="Time the collectives, with all checks on. Run it under mpiexec or srun, or "
+        help="time every kind of call",
+        description="Time the calls, with all checks on. Run it under mpiexec or srun, or "
         "alone: it then starts the ranks itself.",
         allow_abbrev=False,
     )
     whole, positive, two = (functools.partial(_at_least, least) for least in range(3))
     add = parser.add_argument
     add(
-        "collectives",
+        "words",
         nargs="*",
-        type=_collective,
-        metavar="COLLECTIVE",
-        help=f"from {', '.join(COLLECTIVES)} (default: the first {len(DEFAULT_COLLECTIVES)})",
+        type=_word,
+        metavar="NAME",
+        help="a set, or one of its members (default: all sets). "
+        + "; ".join(f"{word}: {', '.join(names)}" for word, names in SETS.items())
+        + "; by name only: scan",
     )
     add("--ranks", type=run.rank_count, metavar="N", help="ranks to start (default: 2)")
     add(
@@ -83,7 +86,8 @@ def add_parser(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) 
     add("--plot", metavar="FILE", help=f"draw the results ({', '.join(_PLOT_FORMATS)})")
     add("--on-terminal", action="store_true", help=argparse.SUPPRESS)
 
-    add = parser.add_argument_group("sizes (default: --per-rank 8,1K,64K,1M,16M)").add_argument
+    title = "sizes (default: --per-rank 8,1K,64K,1M, and 16M for the fixed set)"
+    add = parser.add_argument_group(title).add_argument
     add("--per-rank", type=_sizes, metavar="LIST", help="bytes of one rank's piece")
     add("-b", "--minbytes", type=_size, metavar="SIZE", help="the first size of a range")
     add("-e", "--maxbytes", type=_size, metavar="SIZE", help="the last size of a range")
@@ -123,13 +127,24 @@ def _range_of_sizes(parser: argparse.ArgumentParser, options: argparse.Namespace
     return sizes
 
 
+def _names(parser: argparse.ArgumentParser, options: argparse.Namespace) -> list[str]:
+    """The cases to time."""
+    flag = "--device cuda" if options.device == "cuda" else "--in-place" * options.in_place
+    words = options.words or (["fixed"] if flag else SETS)
+    names = [name for word in words for name in SETS.get(word, [word])]
+    for name in names:
+        if flag and CASES[name].set != "fixed":
+            parser.error(f"{flag} is only for the fixed collectives, and {name} is not one")
+    return names
+
+
 def _check_files(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:
     """Before the run, so that its results are not lost."""
     if options.plot and not options.plot.lower().endswith(_PLOT_FORMATS):
         parser.error(f"--plot needs a file that ends in {', '.join(_PLOT_FORMATS)}")
     if options.plot and importlib.util.find_spec("matplotlib") is None:
         parser.error("--plot needs matplotlib: pip install matplotlib")
-    if options.json in COLLECTIVES:
+    if options.json in _WORDS:
         parser.error(f"--json would write a file named {options.json}. Put the collectives first")
     for path in filter(None, (options.plot, options.json)):
         folder = os.path.dirname(path) or "."
@@ -142,8 +157,7 @@ def _bench(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
     if is_range and options.per_rank:
         parser.error("give --per-rank or a range (-b, -e), not both")
     options.totals = _range_of_sizes(parser, options) if is_range else None
-    options.per_rank = options.per_rank or [8, 1 << 10, 64 << 10, 1 << 20, 16 << 20]
-    options.collectives = options.collectives or DEFAULT_COLLECTIVES
+    options.names = _names(parser, options)
     _check_files(parser, options)
     if not is_under_launcher(os.environ):
         # Ranks cannot tell: Hydra always gives them a pipe, and Open MPI always a terminal.

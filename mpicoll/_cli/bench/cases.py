@@ -1,4 +1,4 @@
-"""What the benchmark knows of each collective: its shapes, its bus factor, its right answer."""
+"""What the benchmark can time, and each collective's shapes, bus factor and right answer."""
 
 from __future__ import annotations
 
@@ -69,4 +69,42 @@ COLLECTIVES = {
         Collective("scan", "Scan", reduces=True),
     )
 }
-DEFAULT_COLLECTIVES = list(COLLECTIVES)[:8]
+
+
+@dataclass(frozen=True)
+class Case:
+    """A call or a program, as the command line names it."""
+
+    name: str
+    set: str
+    like: Collective = Collective("", "")  # whose root, op and bus factor it has
+    count: int | None = None  # elements a rank, if it has one size only
+
+    def default_sizes(self) -> list[int]:
+        sizes = [8, 1 << 10, 64 << 10, 1 << 20]
+        return [*sizes, 16 << 20] if self.set == "fixed" else sizes
+
+
+CASES = {
+    case.name: case
+    for case in (
+        *(Case(name, "fixed", like) for name, like in COLLECTIVES.items()),
+        *(Case(f"i{name}", "other", COLLECTIVES[name]) for name in ("allreduce", "broadcast")),
+        *(
+            Case(f"{name}v", "other", COLLECTIVES[name])
+            for name in ("allgather", "gather", "scatter", "alltoall")
+        ),
+        *(Case(name, "other") for name in ("sendrecv", "pingpong", "faces")),
+        Case("barrier", "other", count=0),
+        Case("broadcast_object", "other", COLLECTIVES["broadcast"], count=1),
+        Case("allgather_object", "other", count=1),
+        Case("column", "other", COLLECTIVES["allreduce"], count=256),
+        Case("jacobi", "programs", count=128 * 128),
+        Case("sample_sort", "programs", count=1 << 16),
+    )
+}
+# Scan runs only by name, so that the fixed cells' mean stays comparable between versions.
+SETS = {
+    word: [name for name, case in CASES.items() if case.set == word and name != "scan"]
+    for word in ("fixed", "other", "programs")
+}

@@ -13,7 +13,7 @@ import numpy as np
 import mpicoll
 from mpicoll._arrays.dtypes import OP_CODES, OPS, checked_op, element_of
 from mpicoll._cli.bench import report
-from mpicoll._cli.bench.cases import COLLECTIVES, Collective
+from mpicoll._cli.bench.cases import CASES, Case
 from mpicoll._cli.bench.gloo import Gloo
 from mpicoll._launch.mpiexec import mpi_library
 from mpicoll.errors import Unavailable, name_ranks
@@ -23,8 +23,9 @@ from mpicoll.group import Group
 def run_job(options: argparse.Namespace) -> int:
     world = mpicoll.init(**({"transport": options.transport} if options.transport else {}))
     # These import mpi4py.MPI.
-    from mpicoll._cli.bench.measure import Cell, Method
-    from mpicoll._cli.bench.measure_cuda import CudaCell, release_baselines
+    from mpicoll._cli.bench.cells import CELLS
+    from mpicoll._cli.bench.cells.base import Method
+    from mpicoll._cli.bench.cells.cuda import CudaCell, release_baselines
 
     method = Method(
         np.dtype(options.datatype),
@@ -36,8 +37,8 @@ def run_job(options: argparse.Namespace) -> int:
         options.warmup_iters,
         options.iters,
     )
-    collectives = [COLLECTIVES[name] for name in options.collectives]
-    if problem := _problem(world, options, collectives):
+    cases = [CASES[name] for name in options.names if name != "pingpong" or world.size > 1]
+    if problem := _problem(world, options, cases):
         if world.rank == 0:
             print(f"mpicoll bench: error: {problem}", file=sys.stderr)
         return 2
@@ -47,35 +48,39 @@ def run_job(options: argparse.Namespace) -> int:
         importlib.import_module("cupy").cuda.Device(world.device).use()
         world.connect()
 
-    grid = [(c, count) for c in collectives for count in _counts(c, world.size, options)]
-    gloo = _gloo(world) if options.compare and not (on_gpu or options.no_gloo) else None
+    grid = [(case, count) for case in cases for count in _counts(case, world.size, options)]
+    wants_gloo = options.compare and not (on_gpu or options.no_gloo)
+    gloo = _gloo(world) if wants_gloo and any(case.set == "fixed" for case in cases) else None
     setting = _setting(world, options) | ({"torch": gloo.version} if gloo else {})
     results = report.Results(setting, len(grid), options, world.rank == 0)
-    for collective, count in grid:
-        results.announce(collective.name, count * method.dtype.itemsize)
-        cell = (CudaCell if on_gpu else Cell)(world, collective, count, method)
+    for case, count in grid:
+        cell = (CudaCell if on_gpu else CELLS[case.name])(world, case, count, method)
+        results.announce(case.name, cell.piece_bytes)
         times = cell.time(gloo)
-        size = cell.piece_bytes * collective.pieces(world.size)
-        algbw = size / times["ours"] / 1e3
+        wrong = cell.count_wrong() if method.check else {}
+        size = cell.piece_bytes * case.like.pieces(world.size)
+        algbw = size / times["ours"] / 1e3 if case.count is None else None
         results.add(
             report.Row(
-                collective=collective.name,
+                collective=case.name,
                 size=size,
                 piece_bytes=cell.piece_bytes,
                 count=count,
-                type=method.dtype.name,
-                redop=method.op if collective.reduces else None,
-                root=method.root if collective.has_root else None,
+                type=cell.type,
+                redop=method.op if case.like.reduces else None,
+                root=method.root if case.like.has_root else None,
                 in_place=cell.in_place,
                 time_us=times["ours"],
                 algbw=algbw,
-                busbw=algbw * collective.bus_factor(world.size),
-                wrong=cell.count_wrong() if method.check else None,
-                limit_us=times["limit"],
+                busbw=algbw and algbw * case.like.bus_factor(world.size),
+                wrong=sum(wrong.values()) if wrong else None,
+                limit_us=times.get("limit"),
                 baseline_us=times.get("raw"),
                 cupyx_us=times.get("cupyx"),
                 speedup=times["raw"] / times["ours"] if "raw" in times else None,
                 gloo_us=times.get("gloo"),
+                set=case.set,
+                baseline_wrong=wrong.get("raw"),
             )
         )
     del cell
@@ -92,9 +97,9 @@ def _gloo(world: Group) -> Gloo | None:
         return None
 
 
-def _problem(
-    world: Group, options: argparse.Namespace, collectives: list[Collective]
-) -> str | None:
+def _problem(world: Group, options: argparse.Namespace, cases: list[Case]) -> str | None:
+    if not cases:
+        return "pingpong needs at least 2 ranks"
     if options.ranks not in (None, world.size):
         return f"--ranks is {options.ranks}, but the launcher started {world.size}. Leave it away"
     if options.root >= world.size:
@@ -106,17 +111,20 @@ def _problem(
         if without:
             return f"--device cuda needs CuPy and a GPU, which {name_ranks(without)} cannot find"
     try:
-        if any(collective.reduces for collective in collectives):
+        if any(case.like.reduces for case in cases):
             checked_op(options.op, element_of(np.dtype(options.datatype)))
     except TypeError as error:
         return str(error)
     return None
 
 
-def _counts(collective: Collective, ranks: int, options: argparse.Namespace) -> list[int]:
+def _counts(case: Case, ranks: int, options: argparse.Namespace) -> list[int]:
     """Elements in one rank's piece, for each size."""
-    pieces = collective.pieces(ranks)
-    sizes = [total // pieces for total in options.totals] if options.totals else options.per_rank
+    if case.count is not None:
+        return [case.count]
+    sizes = options.per_rank or case.default_sizes()
+    if options.totals:
+        sizes = [total // case.like.pieces(ranks) for total in options.totals]
     itemsize = np.dtype(options.datatype).itemsize
     return list(dict.fromkeys(max(size // itemsize, 1) for size in sizes))
 

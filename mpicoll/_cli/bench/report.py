@@ -9,6 +9,9 @@ from dataclasses import asdict, dataclass
 from statistics import fmean, geometric_mean
 from typing import Any
 
+from mpicoll._cli.bench.cases import SETS
+from mpicoll._cli.bench.plot import plot
+
 FORMAT, FORMAT_VERSION = "mpicoll-bench", 1
 
 # Heading, unit, width, and how a row's value is written.
@@ -45,19 +48,22 @@ class Row:
     size: int
     piece_bytes: int
     count: int
-    type: str
+    type: str | None
     redop: str | None
     root: int | None
     in_place: bool
     time_us: float
-    algbw: float
-    busbw: float
+    algbw: float | None
+    busbw: float | None
     wrong: int | None
-    limit_us: float
+    limit_us: float | None
     baseline_us: float | None
     cupyx_us: float | None
     speedup: float | None
-    gloo_us: float | None = None  # not in all files of version 1
+    # Not in all files of version 1.
+    gloo_us: float | None = None
+    set: str = "fixed"
+    baseline_wrong: int | None = None
 
 
 class Results:
@@ -101,19 +107,23 @@ class Results:
         """The exit status: 1 if any value was wrong."""
         rows, options = self._rows, self._options
         wrong = sum(row.wrong or 0 for row in rows)
-        speedups = [row.speedup for row in rows if row.speedup is not None]
-        mean = geometric_mean(speedups) if speedups else None
+        summary, results = _summary(rows), list(map(asdict, rows))
         self._print("#")
         if options.check:
-            self._print(f"# Wrong values      : {wrong} {'FAILED' if wrong else 'OK'}")
-        self._print(f"# Avg bus bandwidth : {fmean(row.busbw for row in rows):.2f} GB/s")
-        if speedups:
+            theirs = sum(row.baseline_wrong or 0 for row in rows)
+            blame = f" ({theirs} from {self._setting['baseline']})" if theirs else ""
+            self._print(f"# Wrong values      : {wrong} {'FAILED' if wrong else 'OK'}{blame}")
+        if bandwidths := [row.busbw or 0 for row in rows if row.set == "fixed"]:
+            self._print(f"# Avg bus bandwidth : {fmean(bandwidths):.2f} GB/s")
+        for word, part in summary.items():
             self._print(
-                f"# Speed-up          : geometric mean {mean:.2f}, least {min(speedups):.2f}"
+                f"# Speed-up, {word:8}: geometric mean {part['geometric_mean_speedup']:.2f}, "
+                + "least {speedup:.2f} ({collective}, {piece_bytes} B)".format(**part["worst"])
             )
         if self._speaks and options.json:
             document = {"format": FORMAT, "version": FORMAT_VERSION, "setting": self._setting}
-            document |= {"results": list(map(asdict, rows)), "geometric_mean_speedup": mean}
+            mean = summary.get("fixed", {}).get("geometric_mean_speedup")
+            document |= {"results": results, "geometric_mean_speedup": mean, "sets": summary}
             text = json.dumps(document, indent=1)
             if options.json == "-":
                 print(text, flush=True)
@@ -121,36 +131,20 @@ class Results:
                 with open(options.json, "w") as file:
                     print(text, file=file)
         if self._speaks and options.plot:
-            _plot(rows, self._setting, options.plot)
+            plot(results, self._setting, options.plot)
         return int(wrong > 0)
 
 
-def _plot(rows: list[Row], setting: dict[str, Any], path: str) -> None:
-    from matplotlib.figure import Figure
-
-    names = list(dict.fromkeys(row.collective for row in rows))
-    across = min(len(names), 4)
-    down = -(-len(names) // across)
-    figure = Figure(figsize=(max(3.6 * across, 5), 3.2 * down), layout="constrained")
-    lines = (
-        ("mpicoll", "time_us", "o-"),
-        (setting["baseline"], "baseline_us", "s-"),
-        ("cupyx.distributed", "cupyx_us", "^-"),
-        ("gloo", "gloo_us", "v-"),
-        ("local", "limit_us", "k:"),
-    )
-    for index, name in enumerate(names):
-        axes = figure.add_subplot(down, across, index + 1)
-        own = [row for row in rows if row.collective == name]
-        for label, field, style in lines:
-            if getattr(own[0], field) is not None:
-                times = [getattr(row, field) for row in own]
-                axes.loglog(
-                    [row.piece_bytes for row in own], times, style, label=label, markersize=4
-                )
-        axes.set(title=name, xlabel="bytes a rank", ylabel="µs a call")
-        axes.grid(alpha=0.3)
-        if index == 0:
-            axes.legend()
-    figure.suptitle("{ranks} ranks on {nodes} node(s), {transport}, {mpi}".format(**setting))
-    figure.savefig(path, dpi=120)
+def _summary(rows: list[Row]) -> dict[str, dict[str, Any]]:
+    """The mean and the worst speed-up of each set that has been compared."""
+    summary = {}
+    for word in SETS:
+        speedups = {row: row.speedup for row in rows if row.set == word and row.speedup}
+        if speedups:
+            worst = min(speedups, key=speedups.__getitem__)
+            summary[word] = {
+                "cells": len(speedups),
+                "geometric_mean_speedup": geometric_mean(speedups.values()),
+                "worst": {f: getattr(worst, f) for f in ("collective", "piece_bytes", "speedup")},
+            }
+    return summary

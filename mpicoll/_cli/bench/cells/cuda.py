@@ -10,7 +10,8 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
-from mpicoll._cli.bench.measure import Cell, Run
+from mpicoll._cli.bench.cells.base import Run
+from mpicoll._cli.bench.cells.fixed import Blocking
 from mpicoll.group import Group
 
 _NCCL_TYPES = (
@@ -50,7 +51,7 @@ def release_baselines() -> None:
     _cupyx_backend.cache_clear()
 
 
-class CudaCell(Cell):
+class CudaCell(Blocking):
     @staticmethod
     def _library() -> Any:
         return importlib.import_module("cupy")
@@ -62,7 +63,7 @@ class CudaCell(Cell):
         return array.get()
 
     def _baselines(self) -> dict[str, Run]:
-        collective, method = self._collective, self._method
+        collective, method = self._case.like, self._method
         op = method.op if collective.reduces else "sum"
         if (
             self._world.gpu_transport != "nccl"
@@ -90,10 +91,10 @@ class CudaCell(Cell):
 
     def _raw_nccl(self, x: Any, out: Any) -> Callable[[], object]:
         nccl, world = importlib.import_module("cupy.cuda.nccl"), self._world
-        comm, name, root = _raw_communicator(world), self._collective.name, self._method.root
+        comm, name, root = _raw_communicator(world), self._case.like.name, self._method.root
         stream = self._library().cuda.get_current_stream().ptr
-        count, datatype = self._shape[-1], getattr(nccl, f"NCCL_{x.dtype.name.upper()}")
-        op = self._method.op if self._collective.reduces else "sum"
+        count, datatype = self._count, getattr(nccl, f"NCCL_{x.dtype.name.upper()}")
+        op = self._method.op if self._case.like.reduces else "sum"
         operator = getattr(nccl, f"NCCL_{op.replace('mean', 'avg').upper()}")
         own = {
             "allreduce": (comm.allReduce, operator),
@@ -123,7 +124,7 @@ class CudaCell(Cell):
         return launch
 
     def _cupyx(self, x: Any, out: Any) -> Callable[[], object]:
-        backend, count = _cupyx_backend(self._world), self._shape[-1]
+        backend, count = _cupyx_backend(self._world), self._count
         op, root = self._method.op, self._method.root
         method, *arguments = {
             "allreduce": (backend.all_reduce, x, out, op),
@@ -134,5 +135,5 @@ class CudaCell(Cell):
             "scatter": (backend.scatter, x, out, root),
             "allgather": (backend.all_gather, x, out, count),
             "alltoall": (backend.all_to_all, x, out),
-        }[self._collective.name]
+        }[self._case.like.name]
         return partial(method, *arguments)

@@ -1,0 +1,26 @@
+"""The cell that times each case. Importing this starts MPI."""
+
+from __future__ import annotations
+
+from mpicoll._cli.bench.cases import COLLECTIVES
+from mpicoll._cli.bench.cells import fixed, messages, objects, programs, uneven
+from mpicoll._cli.bench.cells.base import Cell
+
+CELLS: dict[str, type[Cell]] = {
+    **dict.fromkeys(COLLECTIVES, fixed.Blocking),
+    "iallreduce": fixed.Nonblocking,
+    "ibroadcast": fixed.Nonblocking,
+    "allgatherv": uneven.Allgatherv,
+    "gatherv": uneven.Gatherv,
+    "scatterv": uneven.Scatterv,
+    "alltoallv": uneven.Alltoallv,
+    "sendrecv": messages.Sendrecv,
+    "pingpong": messages.PingPong,
+    "faces": messages.Faces,
+    "barrier": objects.Barrier,
+    "broadcast_object": objects.BroadcastObject,
+    "allgather_object": objects.AllgatherObject,
+    "column": fixed.Column,
+    "jacobi": programs.Jacobi,
+    "sample_sort": programs.SampleSort,
+}
