@@ -1,4 +1,4 @@
-"""What `mpicoll bench` does not show: start-up, waiting, memory, and the calls with no fast path.
+"""What `mpicoll bench` does not show: start-up, waiting, memory, numbers, and making groups.
 
 mpicoll run -n 2 benchmarks/overheads.py
 """
@@ -53,27 +53,9 @@ time.sleep(5 * (world.rank == 0))
 world.barrier()
 show("share of a core while waiting 5 s", (time.process_time() - busy) / 5 * 100, "%")
 
-x, comm = np.zeros(2, np.float32), world.mpi_comm
-out, gathered = np.empty_like(x), np.empty(2 * world.size, np.float32)
-after, before = (world.rank + 1) % world.size, (world.rank - 1) % world.size
-for name, ours, raw in [
-    ("allreduce", lambda: world.allreduce(x, out=out), lambda: comm.Allreduce(x, out)),
-    ("allreduce of a float", lambda: world.allreduce(1.0), lambda: comm.allreduce(1.0)),
-    (
-        "iallreduce, wait",
-        lambda: world.iallreduce(x, out=out).wait(),
-        lambda: comm.Iallreduce(x, out).Wait(),
-    ),
-    ("allgatherv", lambda: world.allgatherv(x, out=gathered), lambda: comm.Allgatherv(x, gathered)),
-    (
-        "sendrecv",
-        lambda: world.sendrecv(x, after, before, out=out),
-        lambda: comm.Sendrecv(x, after, 0, out, before),
-    ),
-]:
-    show(f"8 B {name}", microseconds(ours), "us")
-    show("    with mpi4py", microseconds(raw), "us")
-
+comm = world.mpi_comm
+show("allreduce of a float", microseconds(lambda: world.allreduce(1.0)), "us")
+show("    with mpi4py", microseconds(lambda: comm.allreduce(1.0)), "us")
 show("dup, close", microseconds(lambda: world.dup().close(), repeats=5), "us")
 managed = mpicoll.Managed(world.dup())
 show(
