@@ -165,6 +165,9 @@ class ArrayCell(Cell):
         """Values that differ by rank and by index."""
         method = self._method
         period = 2 if method.op == "prod" and self._case.like.reduces else 61
+        if method.compare and method.op == "sum" and method.dtype.kind in "iu":
+            # MPI leaves overflow undefined, and Open MPI saturates.
+            period = min(period, max(np.iinfo(method.dtype).max // self._world.size, 1))
         values = np.resize((np.arange(period) + 7 * rank) % period + 1, self._input_shape(rank))
         return (values % 2 if method.dtype == bool else values).astype(method.dtype)
 
