@@ -118,7 +118,8 @@ class GpuShortcut:
     def _learn(self, key: object, call: Call, connection: Connection) -> _Plan | None:
         """None unless the call is one of NCCL's own, straight on these arrays."""
         plan, step = None, plain_step(self._agreement, call, self.label)
-        if step is not None and step.block and (native := native_call(connection.nccl, step)):
+        nccl, size = connection.nccl, self._agreement.size
+        if step is not None and step.block and (native := native_call(nccl, step, size)):
             result = (None, 0) if step.target is None else (step.target.shape, step.target.nbytes)
             step.source = step.target = step.output = step.arrays = None
             name = name_call(str(call.kind), self._agreement.group)

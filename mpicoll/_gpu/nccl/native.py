@@ -33,7 +33,7 @@ def reduction(nccl: Any, movement: Kind, root: int, count: int, name: str, op: s
     )
 
 
-def native_call(nccl: Any, step: Step) -> NativeCall | None:
+def native_call(nccl: Any, step: Step, size: int) -> NativeCall | None:
     """None where NCCL lacks the dtype or op, or would give another value than the host."""
     movement, op = step.movement, step.op
     if movement not in _METHODS or step.spec is None:
@@ -42,6 +42,9 @@ def native_call(nccl: Any, step: Step) -> NativeCall | None:
         root = [step.root] * (movement is BROADCAST)
         return NativeCall(_METHODS[movement], (step.block, nccl.NCCL_UINT8, *root))
     name = step.spec.element.name
+    # On one rank, the mean of NCCL 2.19 to 2.29.3 can leave the last elements unwritten.
+    if op == "mean" and size == 1:
+        op = "sum"
     count = step.block // step.spec.element.dtype.itemsize
     if name == "bool" and op in _BOOL_OPS:
         return reduction(nccl, movement, step.root, count, "uint8", _BOOL_OPS[op])

@@ -12,7 +12,7 @@ from mpicoll.step import Program, Step
 
 class NcclTransport(Launcher):
     def move(self, step: Step) -> Program[None]:
-        if call := native_call(self.nccl, step):
+        if call := native_call(self.nccl, step, self.size):
             # NCCL ignores the buffer that a rank has no use for.
             source = step.target if step.source is None else step.source
             target = source if step.target is None else step.target

@@ -28,12 +28,26 @@ def _apply(ufunc, datatype, left, right):
     return ufunc(left, right)
 
 
+def _is_float(datatype):
+    return datatype == BFLOAT16 or STORAGE[datatype].kind == "f"
+
+
+def elements_written(count, datatype, op, size, version):
+    """One rank's mean has a kernel of its own, which in some versions leaves out a tail."""
+    if not (count and size == 1 and op == AVG and _is_float(datatype) and 21901 <= version < 22907):
+        return count
+    itemsize = STORAGE[datatype].itemsize
+    blocks, pack = min(32, -(-count * itemsize // (16 << 10))), 16 // itemsize
+    share = -(-(count // blocks) // pack) * pack
+    return min(count, blocks * share)
+
+
 @np.errstate(all="ignore")
 def reduce(pieces, datatype, op, first):
     """Fold around the ring from rank `first`, rounding to the type at every step."""
     size = len(pieces)
     pieces = pieces[first:] + pieces[:first]
-    is_float = datatype == BFLOAT16 or STORAGE[datatype].kind == "f"
+    is_float = _is_float(datatype)
     if op == AVG and is_float:
         share = np.full(1, 1 / size)
         share = (

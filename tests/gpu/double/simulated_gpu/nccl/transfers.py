@@ -7,6 +7,7 @@ import numpy as np
 
 from .. import ledger, operations
 from ..devices import CUDARuntimeError
+from ..settings import settings
 from . import INVALID_ARGUMENT, Failure, arithmetic
 from .communicator import live
 
@@ -143,4 +144,8 @@ class Collective(Transfer):
             np.concatenate(pieces, out=self.target.view)
         elif self.target:
             first = self.needs[0].number % self.comm.size
-            self.target.view[...] = arithmetic.reduce(pieces, self.datatype, self.op, first)
+            total = arithmetic.reduce(pieces, self.datatype, self.op, first)
+            written = arithmetic.elements_written(
+                self.count, self.datatype, self.op, self.comm.size, settings.nccl_version
+            )
+            self.target.view[:written] = total[:written]
