@@ -83,17 +83,21 @@ def describe(
     except NoGpu as reason:
         raise TypeError(f"{name} is a GPU array, but {reason}") from None
     stream = remember_stream(library, work)
+    is_foreign = library != TORCH and not isinstance(value, gpu.cupy.ndarray)
+    interface = getattr(value, "__cuda_array_interface__", None) if is_foreign else None
     if library == TORCH:
         value, buffer, device = _describe_tensor(value, name, work, stream, writes)
-    elif isinstance(value, gpu.cupy.ndarray) or not hasattr(value, "__cuda_array_interface__"):
-        if not isinstance(value, gpu.cupy.ndarray):
+    # Before version 3 the interface names no stream, so only DLPack says when the data is ready.
+    elif interface is None or (interface.get("version", 0) < 3 and hasattr(value, "__dlpack__")):
+        if is_foreign:
             with gpu.on(stream):  # the producer orders this stream after its own
                 value = gpu.cupy.from_dlpack(value)
         strides = None if value.flags.c_contiguous else value.strides
         buffer = DeviceBuffer(work, stream, value.data.ptr, value.shape, value.dtype, strides)
+        buffer.writeable = interface is None or not interface["data"][1]  # CuPy has no such flag
         device = value.device.id
     else:
-        buffer, device = _describe_interface(value.__cuda_array_interface__, name, work, stream)
+        buffer, device = _describe_interface(interface, name, work, stream)
     if device != gpu.index:
         raise ValueError(
             f"{name} is on GPU {device}, but this rank's is {gpu.index}. Select it before making "
