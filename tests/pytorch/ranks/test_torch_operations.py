@@ -4,7 +4,19 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed import ReduceOp
-from torch_cases import LAST, RANK, SIZE, assert_same, needs_peers, values
+from torch_cases import (
+    ALL_GATHER_SINGLE,
+    IS_OLD_TORCH,
+    LAST,
+    PREMUL_SUM,
+    RANK,
+    REDUCE_SCATTER_SINGLE,
+    SIZE,
+    UNSORTED,
+    assert_same,
+    needs_peers,
+    values,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")  # the older forms are tested too
 
@@ -85,7 +97,7 @@ def reduce_scatter(run, op=ReduceOp.SUM):
 
 
 def reduce_scatter_single(run, op=ReduceOp.SUM):
-    run(dist.reduce_scatter_single, out := run.output(2, 3), x := run.input(2 * SIZE, 3), op=op)
+    run(REDUCE_SCATTER_SINGLE, out := run.output(2, 3), x := run.input(2 * SIZE, 3), op=op)
     return out, x
 
 
@@ -100,7 +112,7 @@ def all_gather(run):
 
 
 def all_gather_single(run):
-    run(dist.all_gather_single, out := run.output(2 * SIZE, 3), run.input(2, 3))
+    run(ALL_GATHER_SINGLE, out := run.output(2 * SIZE, 3), run.input(2, 3))
     return out
 
 
@@ -122,6 +134,9 @@ def scatter(run):
 
 
 def all_to_all(run):
+    if IS_OLD_TORCH and run.group:  # gloo has only the single form there
+        run(dist.all_to_all_single, out := run.output(SIZE, 2, 3), torch.stack(run.inputs(2, 3)))
+        return list(out)
     run(dist.all_to_all, outs := run.outputs(2, 3), run.inputs(2, 3))
     return outs
 
@@ -149,9 +164,9 @@ def coalescing_manager(run):
     sums = [run.input(3), run.input(2, 2, salt=1)]
     run.coalesced(dist.all_reduce, *[(x,) for x in sums])
     gathered = [(run.output(SIZE * n), run.input(n, salt=n)) for n in (1, 4)]
-    run.coalesced(dist.all_gather_single, *gathered)
+    run.coalesced(ALL_GATHER_SINGLE, *gathered)
     scattered = [(run.output(n), run.input(SIZE * n, salt=n)) for n in (1, 4)]
-    run.coalesced(dist.reduce_scatter_single, *scattered)
+    run.coalesced(REDUCE_SCATTER_SINGLE, *scattered)
     return sums, gathered, scattered
 
 
@@ -216,7 +231,7 @@ def test_ops_that_only_nccl_has_follow_from_gloos_sum(operation, manner, device,
         mean = first(operation(integers, ReduceOp.AVG))
         assert_same(mean, None if total is None else (total / SIZE).trunc().to(torch.int8))
     for factor in (0.5, torch.tensor([0.5], device=device)):
-        scaled = first(operation(Run(device, manner), ReduceOp.PREMUL_SUM(factor)))
+        scaled = first(operation(Run(device, manner), PREMUL_SUM(factor)))
         assert_same(scaled, None if total is None else total / 2)
 
 
@@ -232,7 +247,7 @@ def test_a_bool_sum_is_a_proper_bool(device):
 
 
 def test_reduce_leaves_the_other_ranks_tensors_alone(device):
-    for dtype, op in ((torch.int32, ReduceOp.AVG), (torch.float32, ReduceOp.PREMUL_SUM(2.0))):
+    for dtype, op in ((torch.int32, ReduceOp.AVG), (torch.float32, PREMUL_SUM(2.0))):
         dist.reduce(x := values((5,), dtype).to(device), 0, op=op)
         if RANK:
             assert_same(x, values((5,), dtype))
@@ -257,9 +272,9 @@ def test_uneven_forms_that_gloo_lacks(manner, is_strided, device):
 def test_single_forms_take_stacks_and_work_in_place(device):
     stack = torch.zeros(SIZE, 2, 3, device=device)
     stack[RANK] = values((2, 3))
-    dist.all_gather_single(stack, stack[RANK])
+    ALL_GATHER_SINGLE(stack, stack[RANK])
     assert_same(stack, torch.stack([values((2, 3), rank=peer) for peer in range(SIZE)]))
-    dist.reduce_scatter_single(stack[RANK], stack)
+    REDUCE_SCATTER_SINGLE(stack[RANK], stack)
     assert_same(stack[RANK], values((2, 3)) * SIZE)
 
 
@@ -276,7 +291,7 @@ def test_sparse_all_reduce(manner, device, gloo):
 @pytest.mark.parametrize("manner", MANNERS)
 def test_parameters_and_inference_tensors_are_written_in_place(manner, device):
     weight = torch.nn.Parameter(values((3, 2 * SIZE)).to(device).T)
-    Run(device, manner)(dist.all_gather_single, weight, torch.full((2, 3), 7.0, device=device))
+    Run(device, manner)(ALL_GATHER_SINGLE, weight, torch.full((2, 3), 7.0, device=device))
     assert weight.grad_fn is None and (weight == 7).all()
     with torch.inference_mode():
         counts = torch.full((3,), 7, device=device)
@@ -342,12 +357,12 @@ def test_subgroups_take_global_ranks(device):
     members = [LAST, 0]
 
     def results(backend, device):
-        group = dist.new_group(members, backend=backend, sort_ranks=False)
+        group = dist.new_group(members, backend=backend, **UNSORTED)
         if RANK not in members:
             return group
         run = Run(device, group=group)
         run(dist.broadcast, shared := run.input(3), 0)
-        run(dist.all_gather_single, gathered := run.output(4), run.input(2))
+        run(ALL_GATHER_SINGLE, gathered := run.output(4), run.input(2))
         source = dist.send(shared, 0, group) if RANK else dist.recv(run.output(3), group=group)
         found = shared, gathered, source, dist.get_rank(group), dist.get_process_group_ranks(group)
         run(dist.barrier)

@@ -11,7 +11,16 @@ import torch
 import torch.distributed as dist
 from faults import raises
 from torch.distributed import ReduceOp
-from torch_cases import HAS_CUDA, LAST, RANK, SIZE, needs_peers
+from torch_cases import (
+    ALL_GATHER_SINGLE,
+    HAS_CUDA,
+    IS_OLD_TORCH,
+    LAST,
+    RANK,
+    REDUCE_SCATTER_SINGLE,
+    SIZE,
+    needs_peers,
+)
 
 import mpicoll
 import mpicoll.torch
@@ -144,8 +153,8 @@ def pieces(length):
 BAD_ARGUMENTS = {
     "must have 2 elements": (dist.scatter, lambda bad: (zeros(2), pieces(2 + bad) * bad or None)),
     "each output must have": (dist.all_gather, lambda bad: (pieces(2 + bad), zeros(2))),
-    "the output must have": (dist.all_gather_single, lambda bad: (zeros(SIZE + bad), zeros(1))),
-    "the input must have": (dist.reduce_scatter_single, lambda bad: (zeros(1), zeros(SIZE + bad))),
+    "the output must have": (ALL_GATHER_SINGLE, lambda bad: (zeros(SIZE + bad), zeros(1))),
+    "the input must have": (REDUCE_SCATTER_SINGLE, lambda bad: (zeros(1), zeros(SIZE + bad))),
     "one for each rank": (dist.reduce_scatter, lambda bad: (zeros(1), pieces(1)[bad:])),
     "do not divide": (dist.all_to_all_single, lambda bad: (zeros(SIZE), zeros(SIZE + bad))),
     "input_split_sizes": (
@@ -161,7 +170,7 @@ BAD_ARGUMENTS = {
         ),
     ),
     "one dtype": (
-        dist.all_gather_single,
+        ALL_GATHER_SINGLE,
         lambda bad: (
             zeros(SIZE, dtype=torch.float8_e4m3fn if bad else torch.float8_e5m2),
             zeros(1, dtype=torch.float8_e5m2),
@@ -203,9 +212,13 @@ def test_a_bad_argument_strands_no_peer(phrase, gloo):
 
 @needs_peers
 def test_coalesced_calls_of_different_lengths_do_not_pair_up(gloo):
-    with raises(MismatchError, "tensor 1 of 3", ranks=[LAST]), dist._coalescing_manager():
+    # Old torch leaves the calls pending, so that their failure breaks the group.
+    group = dist.new_group() if IS_OLD_TORCH else None
+    with raises(MismatchError, "tensor 1 of 3", ranks=[LAST]), dist._coalescing_manager(group):
         for _ in range(3 if RANK == LAST else 2):
-            dist.all_gather_single(zeros(SIZE), zeros(1))
+            ALL_GATHER_SINGLE(zeros(SIZE), zeros(1), group=group)
+    if IS_OLD_TORCH:
+        dist.destroy_process_group(group)
 
 
 @needs_peers
@@ -231,7 +244,7 @@ def test_dtypes_that_move_as_bytes_are_compared(odd, gloo):
     for function, *arguments in [
         (dist.broadcast, x, 0),
         (dist.all_gather, rows, x),
-        (dist.all_gather_single, x, x[:1].clone()),
+        (ALL_GATHER_SINGLE, x, x[:1].clone()),
         (dist.gather, x, None if RANK else rows, 0),
         (dist.scatter, x, None if RANK else rows, 0),
         (dist.all_to_all, rows, rows),
@@ -284,6 +297,10 @@ def test_a_late_rank_is_named_at_the_deadline(where, gloo):
         with raises(CollectiveTimeout, ranks=[1]):
             if where == "monitored_barrier":
                 group.monitored_barrier(**short[where])
+            elif where == "barrier" and IS_OLD_TORCH:  # whose dist.barrier takes no timeout
+                options = dist.BarrierOptions()
+                options.timeout = short[where]["timeout"]
+                group.barrier(options).wait()
             else:
                 dist.barrier(group, **short.get("barrier", {}))
     dist.barrier()

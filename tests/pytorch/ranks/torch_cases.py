@@ -4,6 +4,7 @@ import importlib.util
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import mpicoll
 
@@ -12,6 +13,18 @@ LAST = SIZE - 1
 HAS_CUDA = torch.cuda.is_available() and importlib.util.find_spec("cupy") is not None
 
 needs_peers = pytest.mark.skipif(SIZE == 1, reason="needs several ranks")
+
+IS_OLD_TORCH = not hasattr(dist, "all_gather_single")  # before 2.13
+if IS_OLD_TORCH:
+    ALL_GATHER_SINGLE = dist.all_gather_into_tensor
+    REDUCE_SCATTER_SINGLE = dist.reduce_scatter_tensor
+    PREMUL_SUM = dist._make_nccl_premul_sum
+    UNSORTED = {}
+else:
+    ALL_GATHER_SINGLE = dist.all_gather_single
+    REDUCE_SCATTER_SINGLE = dist.reduce_scatter_single
+    PREMUL_SUM = dist.ReduceOp.PREMUL_SUM
+    UNSORTED = {"sort_ranks": False}
 
 
 def values(shape, dtype=torch.float32, *, rank=RANK, salt=0):
