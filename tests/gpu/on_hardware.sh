@@ -1,19 +1,29 @@
 #!/usr/bin/env bash
-# Runs the suite on real CuPy and NCCL, with no network, in at most 8 minutes.
+# Runs the suite on real CuPy and NCCL, with no network.
 #
-#   on_hardware.sh                 on the GPU machine, whose Python needs NumPy and CuPy
+#   on_hardware.sh                 on the GPU machine, which needs NumPy, CuPy and a C compiler
 #   on_hardware.sh --fetch [3.12]  beforehand, on a connected machine: the wheels for that Python
 #   on_hardware.sh --rehearse      over the double, to try this script with no GPU
 #
-# PYTHON is the interpreter (default python3), and WHEELS the folder (default ./wheels).
+# PYTHON         the interpreter (default python3)
+# WHEELS         the wheels' folder (default ./wheels)
+# STAGES         the stages to run, by name (default all)
+# LOGS           the logs' folder (default $OUT if set, else a new temporary one)
+# TOTAL_SECONDS  a limit on the whole run (default none)
 set -euo pipefail
+
+# Cheapest first, each with its limit in seconds. A cold cache of CuPy's kernels has to fit.
+ALL_STAGES=(one-rank:180 jax:120 fallback:180 peer-death:300 other-size:240 bench:180 torch:240
+    suite:540)
 
 PYTHON=${PYTHON:-python3}
 WHEELS=$(realpath -m "${WHEELS:-wheels}")
 REPOSITORY=$(realpath "$(dirname "$0")/../..")
-TOTAL_SECONDS=460
+NATIVE_MODULE=_native # in whichever subpackage setup.py puts it
+WHEELS_REMEDY="Run --fetch on a connected machine, and bring its wheels to $WHEELS."
 MOST_RANKS=4
-MOST_WHEEL_MIB=64
+MOST_FAILURES=5
+MOST_WHEEL_MIB=48 # so that the wheels and the checkout together stay under 64 MiB
 
 die() {
     echo "on_hardware.sh: $*" >&2
@@ -70,27 +80,41 @@ install_wheels() {
 }
 
 install_what_is_missing() {
-    local missing=() mpi=() wheel name
+    local missing=() wheel name
     for wheel in "$WHEELS"/*.whl; do
         name=$(basename "$wheel" | cut -d- -f1)
-        if [[ $name == mpich ]]; then
-            mpi=("$wheel")
-        elif [[ -f $wheel ]] && ! is_installed "$name"; then
+        if [[ -f $wheel && $name != mpich ]] && ! is_installed "$name"; then
             missing+=("$wheel")
         fi
     done
     ((${#missing[@]} == 0)) || install_wheels "${missing[@]}"
-    ((${#mpi[@]} == 0)) || has_mpi || install_wheels "${mpi[@]}"
-    local remedy="Run --fetch on a connected machine, and bring its wheels to $WHEELS."
-    has_mpi || die "there is no MPI with a launcher. $remedy"
-    for name in pytest pytest-mpi hypothesis ml_dtypes; do
-        is_installed "$name" || die "$name is missing. $remedy"
+    for name in pytest pytest-mpi hypothesis ml_dtypes setuptools mpi4py; do
+        is_installed "$name" || die "$name is missing. $WHEELS_REMEDY"
     done
+}
+
+build_native_module() {
+    local file
+    timeout 180 "$PYTHON" setup.py build_ext --inplace >build.log 2>&1 || true
+    file=$(find mpicoll -name "$NATIVE_MODULE*.so" -print -quit)
+    file=${file%%.*}
+    if [[ -z $file ]] || ! "$PYTHON" -c "import ${file//\//.}" 2>>build.log; then
+        tail -20 build.log >&2
+        die "the native module does not build. It needs a C compiler and Python's headers."
+    fi
+}
+
+install_mpi_if_missing() {
+    has_mpi && return
+    # With its own mpi4py, as the one at hand may be linked to an MPI that is gone.
+    local wheels=("$WHEELS"/mpich-*.whl "$WHEELS"/mpi4py-*.whl)
+    [[ ! -f ${wheels[0]} ]] || install_wheels "${wheels[@]}"
+    has_mpi || die "there is no MPI with a launcher. $WHEELS_REMEDY"
 }
 
 print_versions() {
     timeout 60 "$PYTHON" - <<'PYTHON'
-import importlib.util
+import importlib.metadata
 import platform
 import sys
 
@@ -101,13 +125,14 @@ from mpicoll._launch.mpiexec import mpi_library
 
 if not nccl.available:
     sys.exit("CuPy finds no NCCL. Install nvidia-nccl-cu12 or nvidia-nccl-cu13.")
-torch = importlib.util.find_spec("torch") and importlib.import_module("torch")
+installed = {each.name: each.version for each in importlib.metadata.distributions()}
 for name, version in {
     "GPU": f"{runtime.getDeviceCount()} x {runtime.getDeviceProperties(0)['name'].decode()}",
     "CUDA": f"runtime {runtime.runtimeGetVersion()}, driver {runtime.driverGetVersion()}",
     "CuPy": cupy.__version__,
     "NCCL": nccl.get_version(),
-    "torch": getattr(torch, "__version__", "unknown") if torch else "not installed",
+    "torch": installed.get("torch", "not installed"),
+    "JAX": installed.get("jax", "not installed"),
     "MPI": mpi_library(),
     "Python": platform.python_version(),
 }.items():
@@ -115,27 +140,96 @@ for name, version in {
 PYTHON
 }
 
-# stage TITLE SECONDS RANKS PYTHON_ARGS...: a failure is noted, and the later stages still run.
-stage() {
-    local title=$1 limit=$2 ranks=$3 started=$SECONDS status=0 verdict
-    shift 3
-    echo "=== $title, $ranks ranks"
-    limit=$((limit < TOTAL_SECONDS - SECONDS ? limit : TOTAL_SECONDS - SECONDS))
-    if ((limit > 0)); then
-        timeout --foreground --kill-after 8 "$limit" \
-            "$PYTHON" tests/jobs.py "$ranks" "${as_rank[@]}" "$@" || status=$?
-    else
-        status=124
-    fi
-    case $status in
-        0) verdict=passed ;;
-        124) verdict="FAILED: out of time" ;;
-        *) verdict="FAILED with status $status" ;;
-    esac
-    ((status == 0)) || outcome=1
-    summary+=("$title, $ranks ranks: $verdict ($((SECONDS - started)) s)")
+say() {
+    printf '%s\n' "$@" | tee -a "$LOGS/summary.log"
 }
 
+can_run() {
+    timeout 90 "$PYTHON" -c "$1" >>"$LOGS/stages.log" 2>&1
+}
+
+# SIGINT, because pytest then ends the jobs that it has started.
+limited() {
+    timeout --foreground --signal INT --kill-after 10 "$limit" "$PYTHON" "$@"
+}
+
+on_ranks() {
+    limited tests/jobs.py "$1" "${as_rank[@]}" "${@:2}"
+}
+
+suite_on_ranks() {
+    on_ranks "$1" -m mpi4py "${pytest[@]}" --with-mpi -o faulthandler_timeout=90 "${@:2}"
+}
+
+run_stage() {
+    local suite=(tests/gpu_ranks tests/ranks)
+    local selection="test_streams or test_drawn_scenarios or test_messages"
+    case $1 in
+        one-rank) suite_on_ranks 1 "${suite[@]}" -k "test_one_rank or $selection" ;;
+        jax) suite_on_ranks "$ranks" tests/gpu_ranks/test_jax_arrays.py ;;
+        bench)
+            on_ranks "$ranks" -m mpicoll bench --device cuda --compare \
+                --per-rank 8,64K,1M,16M --iters 5
+            ;;
+        peer-death) TEST_OWN_GPU=1 limited "${pytest[@]}" tests/gpu/test_peer_death.py ;;
+        fallback) MPICOLL_TRANSPORT=mpi suite_on_ranks "$ranks" "${suite[@]}" -k "$selection" ;;
+        torch) suite_on_ranks "$ranks" tests/pytorch/ranks -k cuda ;;
+        other-size) suite_on_ranks "$other_ranks" "${suite[@]}" -k "$selection" ;;
+        suite) suite_on_ranks "$ranks" "${suite[@]}" -k "not real_jax" ;;
+    esac
+}
+
+# Prints what the stage needs and this machine lacks.
+lacking_for() {
+    if [[ $1 == jax && -z $is_rehearsal ]]; then
+        can_run 'import jax; jax.devices("gpu")' || echo "JAX with CUDA"
+    elif [[ $1 == torch ]]; then
+        [[ $TEST_ARRAYS == *torch ]] && can_run 'import torch.distributed' ||
+            echo "torch.distributed with CUDA"
+    fi
+}
+
+keep_nccl_logs() {
+    local file
+    for file in nccl/*; do
+        [[ -f $file ]] || continue
+        { echo "=== $1, process ${file#nccl/}" && cat "$file"; } | gzip >>"$LOGS/nccl.log.gz"
+        rm "$file"
+    done
+}
+
+# stage NAME SECONDS: a failure is noted, and the later stages still run.
+stage() {
+    local name=$1 limit=$2 started=$SECONDS status=0 lacking verdict
+    echo "=== $name" | tee -a "$LOGS/stages.log"
+    lacking=$(lacking_for "$name")
+    if [[ -n ${TOTAL_SECONDS:-} ]] && ((limit > TOTAL_SECONDS - SECONDS)); then
+        limit=$((TOTAL_SECONDS - SECONDS))
+    fi
+    if [[ -n $lacking && -z ${STAGES:-} ]]; then
+        verdict="skipped: needs $lacking"
+    elif [[ -n $lacking ]]; then
+        verdict="NOT RUN: needs $lacking" outcome=1
+    elif ((limit <= 0)); then
+        verdict="NOT RUN: no time is left" outcome=1
+    else
+        run_stage "$name" 2>&1 | tee -a "$LOGS/stages.log" >stage.log || status=$?
+        keep_nccl_logs "$name"
+        case $status in
+            0) verdict=passed ;;
+            124) verdict="FAILED: out of time" outcome=1 ;;
+            *) verdict="FAILED with status $status" outcome=1 ;;
+        esac
+        if ((status != 0)) || [[ $name == bench ]]; then
+            tail -40 stage.log
+        else
+            grep -E '^XFAIL|^=+ .* passed' stage.log || true
+        fi
+    fi
+    say "$name: $verdict ($((SECONDS - started)) s)"
+}
+
+is_rehearsal= caveat=
 case ${1:-} in
     --fetch)
         fetch "${2:-3.12}"
@@ -145,17 +239,32 @@ case ${1:-} in
         doubles=$REPOSITORY/tests/gpu/double:$REPOSITORY/tests/gpu/double_torch
         export PYTHONPATH=$doubles${PYTHONPATH:+:$PYTHONPATH}
         export CUPY_DOUBLE_DEVICES=${CUPY_DOUBLE_DEVICES:-1}
+        is_rehearsal=1
         caveat="A rehearsal over the double: nothing ran on a GPU, and no figure here is a GPU's."
         echo "$caveat"
         ;;
-    "") caveat= ;;
+    "") ;;
     *) die "usage: on_hardware.sh [--fetch [PYTHON_VERSION] | --rehearse]" ;;
 esac
+
+names=${ALL_STAGES[*]%:*}
+chosen=${STAGES:-$names}
+chosen=${chosen//,/ }
+for name in $chosen; do
+    [[ " $names " == *" $name "* ]] || die "there is no stage '$name'. STAGES takes: $names"
+done
+[[ $chosen == *[a-z]* ]] || die "STAGES names no stage. It takes: $names"
+[[ ${TOTAL_SECONDS:-1} =~ ^[1-9][0-9]*$ ]] || die "TOTAL_SECONDS must be a number of seconds."
 
 if ! gpus=$(count_gpus) || ((gpus == 0)); then
     die "$PYTHON finds no GPU. This needs an NVIDIA GPU, its driver and CuPy; set PYTHON to an" \
         "interpreter that has CuPy. Without a GPU, \`make test\` runs the suite over a double."
 fi
+
+# Three files whatever the stages, so that they are easy to bring back from another machine.
+LOGS=$(realpath -m "${LOGS:-${OUT:-$(mktemp -d -t mpicoll-gpu-logs.XXXXXX)}}")
+mkdir -p "$LOGS"
+rm -f "$LOGS"/{summary.log,stages.log,nccl.log.gz}
 
 # A copy, so that the native module is built for this Python and the checkout stays as it is.
 PYTHON=$(realpath --no-symlinks "$(command -v "$PYTHON")")
@@ -166,23 +275,20 @@ tar -C "$REPOSITORY" --exclude '*.so' --exclude __pycache__ -c \
 cd "$work"
 export PYTHONPATH=$work${PYTHONPATH:+:$PYTHONPATH}
 install_what_is_missing
+build_native_module
+install_mpi_if_missing
 
-pytest=(-m mpi4py -m pytest -p pytest_mpi --with-mpi -x -q --tb=short -p no:cacheprovider
-    tests/gpu_ranks tests/ranks)
-timeout 60 "$PYTHON" setup.py build_ext --inplace >build.log 2>&1 || true
-if ! "$PYTHON" -c 'import mpicoll.transports.shm._native' 2>/dev/null; then
-    echo "The native module does not build here, so ranks meet over MPI:"
-    tail -2 build.log
-    # The one test that expects shared memory.
-    pytest+=(--deselect tests/ranks/test_groups.py::test_the_world_describes_the_job)
-fi
-
-echo "=== versions"
-print_versions || die "the GPU libraries do not load."
+print_versions | tee -a "$LOGS/summary.log" || die "the GPU libraries do not load."
 driver=$(timeout 10 nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null) ||
     driver="unknown: nvidia-smi does not run"
-echo "driver ${driver%%$'\n'*}"
+say "driver ${driver%%$'\n'*}"
 
+export PYTHONPATH=$PYTHONPATH:$work/tests/gpu # for the plugin
+pytest=(-m pytest -p pytest_mpi -p failures_at_once -p no:cacheprovider -v --tb=short
+    --maxfail "$MOST_FAILURES")
+mkdir nccl
+export NCCL_DEBUG=${NCCL_DEBUG:-INFO} NCCL_DEBUG_FILE=$work/nccl/%p
+export XLA_PYTHON_CLIENT_PREALLOCATE=false # Else each rank's JAX takes most of the GPU.
 export NCCL_SOCKET_IFNAME=lo OPENBLAS_NUM_THREADS=1 PYTHONUNBUFFERED=1 MPICOLL_TIMEOUT=60
 export PYTEST_DISABLE_PLUGIN_AUTOLOAD=1
 unset PYTHONDONTWRITEBYTECODE
@@ -204,25 +310,19 @@ PYTHON
     caveat=${caveat:-"Ranks took turns on one GPU, over sockets: the figures show no real speed."}
 fi
 export TEST_ARRAYS=cupy
-if "$PYTHON" -c 'import torch; assert torch.cuda.is_available()' 2>/dev/null; then
+if can_run 'import torch; assert torch.cuda.is_available()'; then
     TEST_ARRAYS=cupy,torch
 fi
+say "arrays $TEST_ARRAYS" "ranks  $ranks, and $other_ranks for other-size" "set-up $SECONDS s"
 
-outcome=0 summary=()
-selection=(-k "test_streams or test_drawn_scenarios or test_messages")
 # With "nccl", a group that cannot start NCCL raises, and so cannot pass on the fallback.
 export MPICOLL_TRANSPORT=nccl
-stage "the suite on NCCL" 250 "$ranks" "${pytest[@]}"
-stage "a selection on NCCL" 70 "$other_ranks" "${pytest[@]}" "${selection[@]}"
-MPICOLL_TRANSPORT=mpi \
-    stage "a selection on the MPI fallback" 50 "$ranks" "${pytest[@]}" "${selection[@]}"
-if [[ $TEST_ARRAYS == *torch ]] && "$PYTHON" -c 'import torch.distributed' 2>/dev/null; then
-    stage "the torch.distributed backend" 90 "$ranks" -m mpi4py -m pytest -p pytest_mpi \
-        --with-mpi -x -q --tb=short -p no:cacheprovider tests/pytorch/ranks -k cuda
-fi
-stage "the benchmark" 70 "$ranks" -m mpicoll bench --device cuda --compare \
-    --per-rank 8,64K,1M,16M --iters 5
+outcome=0
+for entry in "${ALL_STAGES[@]}"; do
+    [[ " $chosen " != *" ${entry%:*} "* ]] || stage "${entry%:*}" "${entry#*:}"
+done
 
-echo "=== summary, after $SECONDS s"
-printf '%s\n' "${summary[@]}" ${caveat:+"$caveat"}
+[[ -z $caveat ]] || echo "$caveat" >>"$LOGS/summary.log"
+echo "=== summary, after $SECONDS s; the logs are in $LOGS"
+cat "$LOGS/summary.log"
 exit "$outcome"
