@@ -4,15 +4,32 @@ from glob import glob
 
 import numpy
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import CCompilerError, ExecError, PlatformError
 
-SOURCES = "mpicoll/transports/shm/native"
+SOURCES = "mpicoll/_engine/*/"
+
+
+class BuildOrExplain(build_ext):
+    def build_extension(self, extension):
+        try:
+            super().build_extension(extension)
+        except (CCompilerError, ExecError, PlatformError) as error:
+            raise SystemExit(
+                f"mpicoll's native module does not build: {error}\n"
+                "It needs a C compiler and Python's headers, but no MPI. Install gcc and "
+                "python3-dev (or python3-devel), or `module load gcc`. For a machine that has "
+                "none, run `make wheel` on a like one, and install the wheel from dist/."
+            ) from error
+
 
 setup(
+    cmdclass={"build_ext": BuildOrExplain},
     ext_modules=[
         Extension(
-            "mpicoll.transports.shm._native",
-            sources=sorted(glob(f"{SOURCES}/*.c")),
-            depends=sorted(glob(f"{SOURCES}/*.h")),
+            "mpicoll._engine._native",
+            sources=sorted(glob(f"{SOURCES}*.c")),
+            depends=sorted(glob(f"{SOURCES}*.h")),
             include_dirs=[numpy.get_include()],
             # No fused multiply-add, so that every kernel set rounds alike.
             extra_compile_args=[
@@ -21,9 +38,9 @@ setup(
                 "-ffp-contract=off",
                 "-fno-trapping-math",
                 "-fvisibility=hidden",
+                "-pthread",
             ],
-            # Without a compiler the install succeeds, and MPI carries everything.
-            optional=True,
+            extra_link_args=["-pthread"],
         )
-    ]
+    ],
 )

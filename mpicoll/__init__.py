@@ -7,8 +7,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from mpicoll._engine.call import ANY_SOURCE
+from mpicoll._groups.dummy import Dummy
 from mpicoll._groups.world import declare_groups, from_mpi, get_group, has_group, init
-from mpicoll._groups.wrappers.dummy import Dummy
 from mpicoll._groups.wrappers.error_swallowing import ErrorSwallowing
 from mpicoll._groups.wrappers.managed import Managed
 from mpicoll._groups.wrappers.round_robin import RoundRobin

@@ -1,25 +1,42 @@
 """The public interface of a group of ranks."""
 
+# The engine's results are untyped, and a cast would cost each call a tenth of its time.
+# mypy: no-warn-return-any
+
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Literal, cast
+from typing import TYPE_CHECKING, Any, Literal, Protocol, cast, overload
 
 from mpicoll._engine.call import (
     ALLGATHER,
+    ALLGATHER_OBJECT,
+    ALLGATHERV,
     ALLREDUCE,
+    ALLREDUCE_MANY,
     ALLTOALL,
+    ALLTOALLV,
     BARRIER,
     BROADCAST,
+    BROADCAST_MANY,
+    BROADCAST_OBJECT,
     EXSCAN,
     GATHER,
+    GATHER_OBJECT,
+    GATHERV,
+    RECV,
+    RECV_OBJECT,
     REDUCE,
     REDUCE_SCATTER,
     SCAN,
     SCATTER,
-    Call,
+    SCATTER_OBJECT,
+    SCATTERV,
+    SEND,
+    SEND_OBJECT,
+    SENDRECV,
     Kind,
     Source,
 )
@@ -32,7 +49,16 @@ from mpicoll.errors import in_context, name_call
 from mpicoll.work import Work
 
 if TYPE_CHECKING:
+    import numpy as np
     from mpi4py import MPI
+    from typing_extensions import TypeVar
+
+    class _Array(Protocol):
+        def __dlpack_device__(self) -> Any: ...
+
+    # An array in gives one of its kind out. Anything else gives what NumPy makes of it.
+    A = TypeVar("A", bound=_Array, default=Any)
+    Values = complex | str | bytes | np.generic | Sequence[Any]
 
 Op = Literal["sum", "prod", "min", "max", "mean", "avg", "and", "or", "xor"]
 
@@ -42,6 +68,9 @@ class Group(ABC):
 
     Inputs are never changed, the result is returned, and `out=` says where to put it. Below, N is
     the group's size and S any shape. Each array call has a nonblocking twin with an `i` in front.
+
+    Ranks compare each collective, its label, and the arguments that its docstring names. If they
+    differ, all get MismatchError and nothing is written.
     """
 
     name: str
@@ -56,6 +85,9 @@ class Group(ABC):
     """What carries host arrays: "shm" or "mpi"."""
     _milestone: int
     """How far this rank has got. After a shrink, the furthest that any survivor had."""
+    # Each takes the fields of a Call. The second starts it without waiting for any peer.
+    _run: Callable[..., Any]
+    _submit: Callable[..., Work]
 
     @property
     @abstractmethod
@@ -103,10 +135,6 @@ class Group(ABC):
         """Fails this rank's pending work, and breaks the group on all ranks."""
 
     @abstractmethod
-    def _submit(self, call: Call) -> Work:
-        """Starts a call without waiting for any peer."""
-
-    @abstractmethod
     def _derive(self, recipe: Recipe) -> Group | None:
         """The new group, not yet under its name; None on a rank that is not in it."""
 
@@ -129,13 +157,6 @@ class Group(ABC):
     def _break(self, cause: Cause) -> None:
         """As `abort`, but blames whoever broke another group of the same ranks."""
         self.abort()
-
-    def _run(self, call: Call) -> Any:
-        return self._submit(call).wait()
-
-    def _call(self, kind: Kind, x: Any, out: Any, op: Any, root: Any, /) -> Any:
-        """The blocking fixed-size collectives. A group may replace this with a fast path."""
-        return self._run(Call(kind, x, out, op, root))
 
     def _leave(self, error: BaseException) -> None:
         """Ends a `with` block that raised."""
@@ -173,7 +194,7 @@ class Group(ABC):
 
     def connect(self) -> None:
         """Starts NCCL now, on all ranks, and not in the first collective on GPU arrays."""
-        self._run(Call(Kind.CONNECT))
+        self._run(Kind.CONNECT)
 
     def stop_requested(self) -> bool:
         """True on all ranks at the same call, once any has received SIGUSR1 or SIGTERM.
@@ -228,191 +249,467 @@ class Group(ABC):
 
     # Reductions
 
-    def allreduce(self, x: Any, *, op: Op = "sum", out: Any = None) -> Any:
-        """S -> S: the ranks' arrays combined, with the same bits on every rank."""
-        return self._call(ALLREDUCE, x, out, op, 0)
+    def allreduce(self, x: A | Values, *, op: Op = "sum", out: Any = None) -> A:
+        """S -> S: the ranks' arrays combined, with the same bits on every rank.
 
-    def reduce(self, x: Any, *, op: Op = "sum", root: int = 0, out: Any = None) -> Any:
-        """S -> S on the root, None elsewhere."""
-        return self._call(REDUCE, x, out, op, root)
+        Ranks agree on dtype, shape and op.
+        """
+        return self._run(ALLREDUCE, x, out, op)
 
-    def scan(self, x: Any, *, op: Op = "sum", out: Any = None) -> Any:
-        """S -> S: the arrays of ranks 0 to this one, combined."""
-        return self._call(SCAN, x, out, op, 0)
+    def reduce(self, x: A | Values, *, op: Op = "sum", root: int = 0, out: Any = None) -> A | None:
+        """S -> S: the ranks' arrays combined on the root, None elsewhere.
 
-    def exscan(self, x: Any, *, op: Op = "sum", out: Any = None) -> Any:
-        """S -> S: the arrays of the ranks before this one, combined. None on rank 0."""
-        return self._call(EXSCAN, x, out, op, 0)
+        Ranks agree on dtype, shape, op and root.
+        """
+        return self._run(REDUCE, x, out, op, root)
 
-    def reduce_scatter(self, x: Any, *, op: Op = "sum", out: Any = None) -> Any:
-        """(N, *S) -> S: rank r gets every rank's `x[r]`, combined."""
-        return self._call(REDUCE_SCATTER, x, out, op, 0)
+    def scan(self, x: A | Values, *, op: Op = "sum", out: Any = None) -> A:
+        """S -> S: the arrays of ranks 0 to this one, combined.
+
+        Ranks agree on dtype, shape and op.
+        """
+        return self._run(SCAN, x, out, op)
+
+    def exscan(self, x: A | Values, *, op: Op = "sum", out: Any = None) -> A | None:
+        """S -> S: the arrays of the ranks before this one, combined. None on rank 0.
+
+        Ranks agree on dtype, shape and op.
+        """
+        return self._run(EXSCAN, x, out, op)
+
+    def reduce_scatter(self, x: A | Values, *, op: Op = "sum", out: Any = None) -> A:
+        """(N, *S) -> S: rank r gets every rank's `x[r]`, combined.
+
+        Ranks agree on dtype, shape and op.
+        """
+        return self._run(REDUCE_SCATTER, x, out, op)
 
     def allreduce_many(self, arrays: Any, *, op: Op = "sum", out: Any = None) -> Any:
-        """A list or dict of arrays of any dtypes and shapes -> the same, each as `allreduce`."""
-        return self._run(Call(Kind.ALLREDUCE_MANY, arrays, out, op))
+        """A list or dict of arrays of any dtypes and shapes -> the same, each as `allreduce`.
+
+        Ranks agree on op, the length or the keys, and each entry's dtype and shape.
+        """
+        return self._run(ALLREDUCE_MANY, arrays, out, op)
 
     # Moves
 
-    def broadcast(self, x: Any = None, *, root: int = 0, out: Any = None) -> Any:
-        """S on the root -> S. Elsewhere `x` is only compared: pass `out=x` to fill it."""
-        return self._call(BROADCAST, x, out, None, root)
+    def broadcast(self, x: A | Values | None = None, *, root: int = 0, out: Any = None) -> A:
+        """S on the root -> S. Elsewhere `x` is only compared: pass `out=x` to fill it.
+
+        Ranks agree on root, and on the dtype and shape of any `x` or `out` that they pass.
+        """
+        return self._run(BROADCAST, x, out, None, root)
 
     def broadcast_many(self, arrays: Any = None, *, root: int = 0, out: Any = None) -> Any:
-        """A list or dict of arrays on the root -> the same, each as `broadcast`."""
-        return self._run(Call(Kind.BROADCAST_MANY, arrays, out, root=root))
+        """A list or dict of arrays on the root -> the same, each as `broadcast`.
 
-    def gather(self, x: Any, *, root: int = 0, out: Any = None) -> Any:
-        """S -> (N, *S) on the root, None elsewhere."""
-        return self._call(GATHER, x, out, None, root)
+        Ranks agree on root, and on the keys, dtypes and shapes of any entries that they pass.
+        """
+        return self._run(BROADCAST_MANY, arrays, out, None, root)
 
-    def allgather(self, x: Any, *, out: Any = None) -> Any:
-        """S -> (N, *S)."""
-        return self._call(ALLGATHER, x, out, None, 0)
+    def gather(self, x: A | Values, *, root: int = 0, out: Any = None) -> A | None:
+        """S -> (N, *S) on the root, None elsewhere.
 
-    def scatter(self, x: Any = None, *, root: int = 0, out: Any = None) -> Any:
-        """(N, *S) on the root -> S. Elsewhere `x` is not read."""
-        return self._call(SCATTER, x, out, None, root)
+        Ranks agree on dtype, shape and root.
+        """
+        return self._run(GATHER, x, out, None, root)
 
-    def alltoall(self, x: Any, *, out: Any = None) -> Any:
-        """(N, *S) -> (N, *S): piece r of the result is rank r's piece for this rank."""
-        return self._call(ALLTOALL, x, out, None, 0)
+    def allgather(self, x: A | Values, *, out: Any = None) -> A:
+        """S -> (N, *S): the ranks' arrays, stacked.
+
+        Ranks agree on dtype and shape.
+        """
+        return self._run(ALLGATHER, x, out)
+
+    def scatter(self, x: A | Values | None = None, *, root: int = 0, out: Any = None) -> A:
+        """(N, *S) on the root -> S. Elsewhere `x` is not read.
+
+        Ranks agree on root, and on the dtype and shape of any `out` that they pass.
+        """
+        return self._run(SCATTER, x, out, None, root)
+
+    def alltoall(self, x: A | Values, *, out: Any = None) -> A:
+        """(N, *S) -> (N, *S): piece r of the result is rank r's piece for this rank.
+
+        Ranks agree on dtype and shape.
+        """
+        return self._run(ALLTOALL, x, out)
 
     def barrier(self) -> None:
-        """Returns once every rank has called it."""
-        self._call(BARRIER, None, None, None, 0)
+        """Ends once every rank has called it.
+
+        Ranks agree on the call and the label, as in every collective.
+        """
+        self._run(BARRIER)
 
     # Uneven pieces
 
+    @overload
+    def gatherv(
+        self,
+        x: A | Values,
+        *,
+        root: int = 0,
+        out: Any = None,
+        return_counts: Literal[False] = False,
+    ) -> A | None: ...
+    @overload
+    def gatherv(self, x: Any, *, root: int = 0, out: Any = None, return_counts: bool) -> Any: ...
     def gatherv(
         self, x: Any, *, root: int = 0, out: Any = None, return_counts: bool = False
     ) -> Any:
-        """(k, *S), k by rank -> all joined along axis 0 on the root, None elsewhere."""
-        return self._run(Call(Kind.GATHERV, x, out, root=root, with_details=return_counts))
+        """(k, *S), k by rank -> all joined along axis 0 on the root, None elsewhere.
 
+        Ranks agree on dtype, S and root. With `return_counts`, the root also gets each k.
+        """
+        return self._run(GATHERV, x, out, None, root, None, None, None, 0, return_counts)
+
+    @overload
+    def allgatherv(
+        self, x: A | Values, *, out: Any = None, return_counts: Literal[False] = False
+    ) -> A: ...
+    @overload
+    def allgatherv(self, x: Any, *, out: Any = None, return_counts: bool) -> Any: ...
     def allgatherv(self, x: Any, *, out: Any = None, return_counts: bool = False) -> Any:
-        """(k, *S), k by rank -> all joined along axis 0; with `return_counts`, also each k."""
-        return self._run(Call(Kind.ALLGATHERV, x, out, with_details=return_counts))
+        """(k, *S), k by rank -> all joined along axis 0.
 
-    def scatterv(self, x: Any = None, *, root: int = 0, counts: Any = None, out: Any = None) -> Any:
-        """(K, *S) on the root, split by `counts` or as `np.array_split`; or N pieces -> (k, *S)."""
-        return self._run(Call(Kind.SCATTERV, x, out, root=root, counts=counts))
+        Ranks agree on dtype and S. With `return_counts`, they also get each k.
+        """
+        return self._run(ALLGATHERV, x, out, None, 0, None, None, None, 0, return_counts)
 
-    def alltoallv(self, pieces: Any, *, out: Any = None) -> Any:
-        """N arrays (k, *S), one for each rank -> a list of N arrays, one from each rank."""
-        return self._run(Call(Kind.ALLTOALLV, pieces, out))
+    def scatterv(
+        self, x: A | Values | None = None, *, root: int = 0, counts: Any = None, out: Any = None
+    ) -> A:
+        """(K, *S) on the root, split by `counts` or as `np.array_split`; or N pieces -> (k, *S).
+
+        Ranks agree on root. Each `out` has to fit its piece.
+        """
+        return self._run(SCATTERV, x, out, None, root, counts)
+
+    def alltoallv(self, pieces: Sequence[A | Values] | A, *, out: Any = None) -> list[A]:
+        """N arrays (k, *S), one for each rank -> a list of N arrays, one from each rank.
+
+        Ranks agree on dtype and S.
+        """
+        return self._run(ALLTOALLV, pieces, out)
 
     # Point to point
 
     def send(self, x: Any, dst: int, *, tag: int = 0) -> None:
-        """Sends an array with its dtype and shape. May wait for the receive."""
-        self._run(Call(Kind.SEND, x, dst=dst, tag=tag))
+        """Sends an array with its dtype and shape. It may wait for the receive.
 
+        Messages keep their order for each destination and tag.
+        """
+        self._run(SEND, x, None, None, 0, None, dst, None, tag)
+
+    @overload
+    def recv(
+        self,
+        src: int | Source,
+        *,
+        tag: int = 0,
+        out: A | None = None,
+        return_source: Literal[False] = False,
+    ) -> A: ...
+    @overload
+    def recv(
+        self, src: int | Source, *, tag: int = 0, out: Any = None, return_source: bool
+    ) -> Any: ...
     def recv(
         self, src: int | Source, *, tag: int = 0, out: Any = None, return_source: bool = False
     ) -> Any:
-        """The next array from `src` with this tag; with `return_source`, also its sender."""
-        return self._run(Call(Kind.RECV, out=out, src=src, tag=tag, with_details=return_source))
+        """The next array from `src` with this tag; with `return_source`, also its sender.
+
+        An `out` of another dtype or shape is a MismatchError, and the message is consumed.
+        """
+        return self._run(RECV, None, out, None, 0, None, None, src, tag, return_source)
 
     def sendrecv(
-        self, x: Any, dst: int | None, src: int | Source | None, *, tag: int = 0, out: Any = None
-    ) -> Any:
-        """Sends and receives at once, so that a ring cannot deadlock. None skips that half."""
-        return self._run(Call(Kind.SENDRECV, x, out, dst=dst, src=src, tag=tag))
+        self,
+        x: A | Values | None,
+        dst: int | None,
+        src: int | Source | None,
+        *,
+        tag: int = 0,
+        out: Any = None,
+    ) -> A:
+        """Sends and receives at once, so that a ring cannot deadlock. None skips that half.
+
+        An `out` of another dtype or shape is a MismatchError, and the message is consumed.
+        """
+        return self._run(SENDRECV, x, out, None, 0, None, dst, src, tag)
 
     # Anything that pickles
 
     def broadcast_object(self, obj: Any = None, *, root: int = 0) -> Any:
-        """The root's object."""
-        return self._run(Call(Kind.BROADCAST_OBJECT, obj, root=root))
+        """The root's object. Ranks agree on root."""
+        return self._run(BROADCAST_OBJECT, obj, None, None, root)
 
     def gather_object(self, obj: Any, *, root: int = 0) -> Any:
-        """A list of the objects by rank on the root, None elsewhere."""
-        return self._run(Call(Kind.GATHER_OBJECT, obj, root=root))
+        """A list of the objects by rank on the root, None elsewhere. Ranks agree on root."""
+        return self._run(GATHER_OBJECT, obj, None, None, root)
 
     def allgather_object(self, obj: Any) -> list[Any]:
-        """A list of the objects by rank."""
-        objects: list[Any] = self._run(Call(Kind.ALLGATHER_OBJECT, obj))
-        return objects
+        """A list of the objects by rank. They may be of any types."""
+        return self._run(ALLGATHER_OBJECT, obj)
 
     def scatter_object(self, obj: Sequence[Any] | None = None, *, root: int = 0) -> Any:
-        """This rank's item of the root's N objects."""
-        return self._run(Call(Kind.SCATTER_OBJECT, obj, root=root))
+        """This rank's item of the root's N objects. Ranks agree on root."""
+        return self._run(SCATTER_OBJECT, obj, None, None, root)
 
     def send_object(self, obj: Any, dst: int, *, tag: int = 0) -> None:
-        """Sends an object, for `recv_object`."""
-        self._run(Call(Kind.SEND_OBJECT, obj, dst=dst, tag=tag))
+        """Sends an object, which only `recv_object` takes. It may wait for the receive."""
+        self._run(SEND_OBJECT, obj, None, None, 0, None, dst, None, tag)
 
     def recv_object(self, src: int | Source, *, tag: int = 0, return_source: bool = False) -> Any:
         """The next object from `src` with this tag; with `return_source`, also its sender."""
-        return self._run(Call(Kind.RECV_OBJECT, src=src, tag=tag, with_details=return_source))
+        return self._run(RECV_OBJECT, None, None, None, 0, None, None, src, tag, return_source)
 
     # Nonblocking twins
 
-    def iallreduce(self, x: Any, *, op: Op = "sum", out: Any = None) -> Work:
-        return self._submit(Call(ALLREDUCE, x, out, op))
+    def iallreduce(self, x: A | Values, *, op: Op = "sum", out: Any = None) -> Work[A]:
+        """S -> S: the ranks' arrays combined, with the same bits on every rank.
 
-    def ireduce(self, x: Any, *, op: Op = "sum", root: int = 0, out: Any = None) -> Work:
-        return self._submit(Call(REDUCE, x, out, op, root))
+        Ranks agree on dtype, shape and op.
 
-    def iscan(self, x: Any, *, op: Op = "sum", out: Any = None) -> Work:
-        return self._submit(Call(SCAN, x, out, op))
+        As `allreduce`, but it returns at once. `wait()` gives the result or the error.
+        Leave the input and `out` alone until then.
+        """
+        return self._submit(ALLREDUCE, x, out, op)
 
-    def iexscan(self, x: Any, *, op: Op = "sum", out: Any = None) -> Work:
-        return self._submit(Call(EXSCAN, x, out, op))
+    def ireduce(
+        self, x: A | Values, *, op: Op = "sum", root: int = 0, out: Any = None
+    ) -> Work[A | None]:
+        """S -> S: the ranks' arrays combined on the root, None elsewhere.
 
-    def ireduce_scatter(self, x: Any, *, op: Op = "sum", out: Any = None) -> Work:
-        return self._submit(Call(REDUCE_SCATTER, x, out, op))
+        Ranks agree on dtype, shape, op and root.
 
-    def iallreduce_many(self, arrays: Any, *, op: Op = "sum", out: Any = None) -> Work:
-        return self._submit(Call(Kind.ALLREDUCE_MANY, arrays, out, op))
+        As `reduce`, but it returns at once. `wait()` gives the result or the error.
+        Leave the input and `out` alone until then.
+        """
+        return self._submit(REDUCE, x, out, op, root)
 
-    def ibroadcast_many(self, arrays: Any = None, *, root: int = 0, out: Any = None) -> Work:
-        return self._submit(Call(Kind.BROADCAST_MANY, arrays, out, root=root))
+    def iscan(self, x: A | Values, *, op: Op = "sum", out: Any = None) -> Work[A]:
+        """S -> S: the arrays of ranks 0 to this one, combined.
 
-    def ibroadcast(self, x: Any = None, *, root: int = 0, out: Any = None) -> Work:
-        return self._submit(Call(BROADCAST, x, out, root=root))
+        Ranks agree on dtype, shape and op.
 
-    def igather(self, x: Any, *, root: int = 0, out: Any = None) -> Work:
-        return self._submit(Call(GATHER, x, out, root=root))
+        As `scan`, but it returns at once. `wait()` gives the result or the error.
+        Leave the input and `out` alone until then.
+        """
+        return self._submit(SCAN, x, out, op)
 
-    def iallgather(self, x: Any, *, out: Any = None) -> Work:
-        return self._submit(Call(ALLGATHER, x, out))
+    def iexscan(self, x: A | Values, *, op: Op = "sum", out: Any = None) -> Work[A | None]:
+        """S -> S: the arrays of the ranks before this one, combined. None on rank 0.
 
-    def iscatter(self, x: Any = None, *, root: int = 0, out: Any = None) -> Work:
-        return self._submit(Call(SCATTER, x, out, root=root))
+        Ranks agree on dtype, shape and op.
 
-    def ialltoall(self, x: Any, *, out: Any = None) -> Work:
-        return self._submit(Call(ALLTOALL, x, out))
+        As `exscan`, but it returns at once. `wait()` gives the result or the error.
+        Leave the input and `out` alone until then.
+        """
+        return self._submit(EXSCAN, x, out, op)
 
-    def ibarrier(self) -> Work:
-        return self._submit(Call(BARRIER))
+    def ireduce_scatter(self, x: A | Values, *, op: Op = "sum", out: Any = None) -> Work[A]:
+        """(N, *S) -> S: rank r gets every rank's `x[r]`, combined.
 
+        Ranks agree on dtype, shape and op.
+
+        As `reduce_scatter`, but it returns at once. `wait()` gives the result or the error.
+        Leave the input and `out` alone until then.
+        """
+        return self._submit(REDUCE_SCATTER, x, out, op)
+
+    def iallreduce_many(self, arrays: Any, *, op: Op = "sum", out: Any = None) -> Work[Any]:
+        """A list or dict of arrays of any dtypes and shapes -> the same, each as `allreduce`.
+
+        Ranks agree on op, the length or the keys, and each entry's dtype and shape.
+
+        As `allreduce_many`, but it returns at once. `wait()` gives the result or the error.
+        Leave the input and `out` alone until then.
+        """
+        return self._submit(ALLREDUCE_MANY, arrays, out, op)
+
+    def ibroadcast(self, x: A | Values | None = None, *, root: int = 0, out: Any = None) -> Work[A]:
+        """S on the root -> S. Elsewhere `x` is only compared: pass `out=x` to fill it.
+
+        Ranks agree on root, and on the dtype and shape of any `x` or `out` that they pass.
+
+        As `broadcast`, but it returns at once. `wait()` gives the result or the error.
+        Leave the input and `out` alone until then.
+        """
+        return self._submit(BROADCAST, x, out, None, root)
+
+    def ibroadcast_many(self, arrays: Any = None, *, root: int = 0, out: Any = None) -> Work[Any]:
+        """A list or dict of arrays on the root -> the same, each as `broadcast`.
+
+        Ranks agree on root, and on the keys, dtypes and shapes of any entries that they pass.
+
+        As `broadcast_many`, but it returns at once. `wait()` gives the result or the error.
+        Leave the input and `out` alone until then.
+        """
+        return self._submit(BROADCAST_MANY, arrays, out, None, root)
+
+    def igather(self, x: A | Values, *, root: int = 0, out: Any = None) -> Work[A | None]:
+        """S -> (N, *S) on the root, None elsewhere.
+
+        Ranks agree on dtype, shape and root.
+
+        As `gather`, but it returns at once. `wait()` gives the result or the error.
+        Leave the input and `out` alone until then.
+        """
+        return self._submit(GATHER, x, out, None, root)
+
+    def iallgather(self, x: A | Values, *, out: Any = None) -> Work[A]:
+        """S -> (N, *S): the ranks' arrays, stacked.
+
+        Ranks agree on dtype and shape.
+
+        As `allgather`, but it returns at once. `wait()` gives the result or the error.
+        Leave the input and `out` alone until then.
+        """
+        return self._submit(ALLGATHER, x, out)
+
+    def iscatter(self, x: A | Values | None = None, *, root: int = 0, out: Any = None) -> Work[A]:
+        """(N, *S) on the root -> S. Elsewhere `x` is not read.
+
+        Ranks agree on root, and on the dtype and shape of any `out` that they pass.
+
+        As `scatter`, but it returns at once. `wait()` gives the result or the error.
+        Leave the input and `out` alone until then.
+        """
+        return self._submit(SCATTER, x, out, None, root)
+
+    def ialltoall(self, x: A | Values, *, out: Any = None) -> Work[A]:
+        """(N, *S) -> (N, *S): piece r of the result is rank r's piece for this rank.
+
+        Ranks agree on dtype and shape.
+
+        As `alltoall`, but it returns at once. `wait()` gives the result or the error.
+        Leave the input and `out` alone until then.
+        """
+        return self._submit(ALLTOALL, x, out)
+
+    def ibarrier(self) -> Work[None]:
+        """Ends once every rank has called it.
+
+        Ranks agree on the call and the label, as in every collective.
+
+        As `barrier`, but it returns at once. `wait()` gives the result or the error.
+        """
+        return self._submit(BARRIER)
+
+    @overload
+    def igatherv(
+        self,
+        x: A | Values,
+        *,
+        root: int = 0,
+        out: Any = None,
+        return_counts: Literal[False] = False,
+    ) -> Work[A | None]: ...
+    @overload
+    def igatherv(
+        self, x: Any, *, root: int = 0, out: Any = None, return_counts: bool
+    ) -> Work[Any]: ...
     def igatherv(
         self, x: Any, *, root: int = 0, out: Any = None, return_counts: bool = False
-    ) -> Work:
-        return self._submit(Call(Kind.GATHERV, x, out, root=root, with_details=return_counts))
+    ) -> Work[Any]:
+        """(k, *S), k by rank -> all joined along axis 0 on the root, None elsewhere.
 
-    def iallgatherv(self, x: Any, *, out: Any = None, return_counts: bool = False) -> Work:
-        return self._submit(Call(Kind.ALLGATHERV, x, out, with_details=return_counts))
+        Ranks agree on dtype, S and root. With `return_counts`, the root also gets each k.
+
+        As `gatherv`, but it returns at once. `wait()` gives the result or the error.
+        Leave the input and `out` alone until then.
+        """
+        return self._submit(GATHERV, x, out, None, root, None, None, None, 0, return_counts)
+
+    @overload
+    def iallgatherv(
+        self, x: A | Values, *, out: Any = None, return_counts: Literal[False] = False
+    ) -> Work[A]: ...
+    @overload
+    def iallgatherv(self, x: Any, *, out: Any = None, return_counts: bool) -> Work[Any]: ...
+    def iallgatherv(self, x: Any, *, out: Any = None, return_counts: bool = False) -> Work[Any]:
+        """(k, *S), k by rank -> all joined along axis 0.
+
+        Ranks agree on dtype and S. With `return_counts`, they also get each k.
+
+        As `allgatherv`, but it returns at once. `wait()` gives the result or the error.
+        Leave the input and `out` alone until then.
+        """
+        return self._submit(ALLGATHERV, x, out, None, 0, None, None, None, 0, return_counts)
 
     def iscatterv(
-        self, x: Any = None, *, root: int = 0, counts: Any = None, out: Any = None
-    ) -> Work:
-        return self._submit(Call(Kind.SCATTERV, x, out, root=root, counts=counts))
+        self, x: A | Values | None = None, *, root: int = 0, counts: Any = None, out: Any = None
+    ) -> Work[A]:
+        """(K, *S) on the root, split by `counts` or as `np.array_split`; or N pieces -> (k, *S).
 
-    def ialltoallv(self, pieces: Any, *, out: Any = None) -> Work:
-        return self._submit(Call(Kind.ALLTOALLV, pieces, out))
+        Ranks agree on root. Each `out` has to fit its piece.
 
-    def isend(self, x: Any, dst: int, *, tag: int = 0) -> Work:
-        return self._submit(Call(Kind.SEND, x, dst=dst, tag=tag))
+        As `scatterv`, but it returns at once. `wait()` gives the result or the error.
+        Leave the input and `out` alone until then.
+        """
+        return self._submit(SCATTERV, x, out, None, root, counts)
 
+    def ialltoallv(self, pieces: Sequence[A | Values] | A, *, out: Any = None) -> Work[list[A]]:
+        """N arrays (k, *S), one for each rank -> a list of N arrays, one from each rank.
+
+        Ranks agree on dtype and S.
+
+        As `alltoallv`, but it returns at once. `wait()` gives the result or the error.
+        Leave the input and `out` alone until then.
+        """
+        return self._submit(ALLTOALLV, pieces, out)
+
+    def isend(self, x: Any, dst: int, *, tag: int = 0) -> Work[None]:
+        """Sends an array with its dtype and shape. It may wait for the receive.
+
+        Messages keep their order for each destination and tag.
+
+        As `send`, but it returns at once. `wait()` gives the result or the error.
+        Leave the input and `out` alone until then.
+        """
+        return self._submit(SEND, x, None, None, 0, None, dst, None, tag)
+
+    @overload
+    def irecv(
+        self,
+        src: int | Source,
+        *,
+        tag: int = 0,
+        out: A | None = None,
+        return_source: Literal[False] = False,
+    ) -> Work[A]: ...
+    @overload
+    def irecv(
+        self, src: int | Source, *, tag: int = 0, out: Any = None, return_source: bool
+    ) -> Work[Any]: ...
     def irecv(
         self, src: int | Source, *, tag: int = 0, out: Any = None, return_source: bool = False
-    ) -> Work:
-        return self._submit(Call(Kind.RECV, out=out, src=src, tag=tag, with_details=return_source))
+    ) -> Work[Any]:
+        """The next array from `src` with this tag; with `return_source`, also its sender.
+
+        An `out` of another dtype or shape is a MismatchError, and the message is consumed.
+
+        As `recv`, but it returns at once. `wait()` gives the result or the error.
+        Leave the input and `out` alone until then.
+        """
+        return self._submit(RECV, None, out, None, 0, None, None, src, tag, return_source)
 
     def isendrecv(
-        self, x: Any, dst: int | None, src: int | Source | None, *, tag: int = 0, out: Any = None
-    ) -> Work:
-        return self._submit(Call(Kind.SENDRECV, x, out, dst=dst, src=src, tag=tag))
+        self,
+        x: A | Values | None,
+        dst: int | None,
+        src: int | Source | None,
+        *,
+        tag: int = 0,
+        out: Any = None,
+    ) -> Work[A]:
+        """Sends and receives at once, so that a ring cannot deadlock. None skips that half.
+
+        An `out` of another dtype or shape is a MismatchError, and the message is consumed.
+
+        As `sendrecv`, but it returns at once. `wait()` gives the result or the error.
+        Leave the input and `out` alone until then.
+        """
+        return self._submit(SENDRECV, x, out, None, 0, None, dst, src, tag)

@@ -2,41 +2,36 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable, Iterable
-from contextlib import suppress
-from threading import Lock, get_ident
-from typing import Any
+from typing import TYPE_CHECKING, Any, Generic
 
-from mpicoll._engine import progress
+from mpicoll._engine import _native, progress
 from mpicoll._engine.call import Kind
 from mpicoll._gpu.kinds import order_streams_after
-from mpicoll.errors import GroupClosedError
-from mpicoll.operation import Operation
-from mpicoll.step import failing
+
+if TYPE_CHECKING:
+    from typing_extensions import TypeVar
+
+    T = TypeVar("T", default=Any)
+else:
+    from typing import TypeVar
+
+    T = TypeVar("T")
 
 
-class Work:
+class Work(_native.Handle, Generic[T]):
     """A nonblocking call. Its input and `out` are not the caller's to touch until it is done."""
 
-    __slots__ = ("__weakref__", "_if_dropped", "_operation")
+    __slots__ = ("__weakref__",)
 
-    def __init__(self, operation: Operation) -> None:
-        self._operation = operation
-        # Not `__del__`, which runs for every Work, and swallows a KeyboardInterrupt.
-        self._if_dropped = weakref.finalize(self, operation.drop)
-
-    def wait(self, timeout: float | None = None) -> Any:
+    def wait(self, timeout: float | None = None) -> T:
         """The call's result, or its exception raised; the same each time.
 
         If `timeout` seconds pass first, raises plain `TimeoutError` and leaves the work pending.
         """
-        error = self.exception(timeout)
-        if error is not None:
-            raise error
-        return self._result()
+        return self._take(timeout)  # type: ignore[no-any-return]
 
-    def wait_stream(self) -> Any:
+    def wait_stream(self) -> T:
         """The result, with the current CUDA stream made to wait for it.
 
         This waits for the other ranks to make the call, but not for the device. The result is for
@@ -44,22 +39,18 @@ class Work:
         """
         operation = self._operation
         self._order_stream()
-        return self.wait() if operation.done or operation.error is not None else operation.result
+        result: T = operation.result
+        return self.wait() if operation.done else result
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         """Waits as `wait` does, then returns the call's exception, or None if it succeeded."""
-        self._await_or_raise(timeout)
-        self._if_dropped.detach()
-        return self._operation.error
+        return self._settle(timeout)
 
     def done(self) -> bool:
         """Whether the call has ended, well or badly. Never blocks, and never raises its error."""
-        if not self._has_ended() and get_ident() not in progress.waiting_threads:
-            with suppress(GroupClosedError):
-                self._await(0)
-        return self._has_ended()
+        return self._operation.poll()
 
-    def add_done_callback(self, callback: Callable[[Work], object]) -> None:
+    def add_done_callback(self, callback: Callable[[Work[T]], object]) -> None:
         """Calls `callback(work)` when the call ends, on whichever thread ends it; or now."""
         if not callable(callback):
             raise TypeError(f"callback must be callable; got {callback!r}")
@@ -72,80 +63,71 @@ class Work:
     # Wrappers build on the rest. None of it counts as the program's having seen a failure.
 
     def _has_ended(self) -> bool:
+        _native.catch_up()
         return self._operation.done
 
     def _failure(self) -> BaseException | None:
-        operation = self._operation
-        return operation.error if operation.done else None
+        return self._operation.error if self._has_ended() else None
 
     def _result(self) -> Any:
         return self._operation.result
 
     def _await(self, timeout: float | None = None) -> bool:
         """False if the timeout passed first."""
-        operation = self._operation
-        return operation.done or progress.wait(operation, timeout)
-
-    def _await_or_raise(self, timeout: float | None) -> None:
-        if timeout is not None and not timeout >= 0:
-            raise ValueError(f"timeout must be None or at least 0 seconds; got {timeout!r}")
-        try:
-            has_ended = self._await(timeout)
-        except BaseException:
-            if self._has_ended():  # by this very exception, which the program now gets
-                self._if_dropped.detach()
-            raise
-        if not has_ended:
-            raise TimeoutError(f"{self._operation.kind} is still pending after {timeout:g} s")
+        return self._operation.wait(timeout)
 
     def _order_stream(self) -> None:
         operation = self._operation
-        if not operation.done:
-            progress.wait(operation, None, until_launched=True)
-        if not operation.done and operation.error is None:
-            for work in operation.works:
+        operation.wait(None, True)
+        if (task := operation.task) is not None and not operation.done:
+            for work in task.works:
                 order_streams_after(work)
 
     def _keep_quiet(self) -> None:
         """Logs neither that it is late, nor that it failed with nobody waiting."""
-        self._if_dropped.detach()
-        self._operation.warned = True
+        self._reports, self._operation.warned = False, True
 
     def _when_ended(self, action: Callable[[], object]) -> None:
-        operation = self._operation
-        operation.callbacks.append(action)
-        if operation.done:
-            progress.release_callbacks(operation)
-            progress.run_callbacks()
+        if self._operation.add_callback(action):
+            _native.catch_up()  # it may have ended while no thread looked
+        else:
+            progress.run_callback(action)
 
 
-class RelayedWork(Work):
+class RelayedWork(Work[T]):
     """A wrapper's handle on its child's work."""
 
     __slots__ = ("_inner",)
 
-    def __init__(self, inner: Work, if_dropped: Callable[[], object] | None = None) -> None:
-        self._inner, self._operation = inner, inner._operation
-        # Wrappers hold on to the inner handle, so only this one shows that the program let go.
-        handed_over = inner._if_dropped.detach()
-        assert handed_over is not None
-        self._if_dropped = weakref.finalize(self, if_dropped or handed_over[1])
+    def __init__(self, inner: Work[T]) -> None:
+        self._inner = inner
 
-    def wait_stream(self) -> Any:
+    def _settle(self, timeout: float | None, /) -> BaseException | None:
+        try:
+            has_ended = self._await(timeout)
+        finally:
+            # Also by an exception, which the program then gets.
+            self._reports &= not self._has_ended()
+        if not has_ended:
+            raise TimeoutError(f"{self._operation.kind} is still pending after {timeout:g} s")
+        return self._inner.exception()
+
+    def _take(self, timeout: float | None, /) -> Any:
+        if (error := self._settle(timeout)) is not None:
+            raise error
+        return self._result()
+
+    def wait_stream(self) -> T:
         self._order_stream()
         try:
             return self._inner.wait_stream()
         finally:
-            if self._inner._has_ended():
-                self._if_dropped.detach()
-
-    def exception(self, timeout: float | None = None) -> BaseException | None:
-        self._await_or_raise(timeout)
-        self._if_dropped.detach()
-        return self._inner.exception()
+            self._reports &= not self._inner._has_ended()
 
     def done(self) -> bool:
-        return super().done() and self._inner.done()
+        if not self._has_ended():
+            _native.poll_once()
+        return self._has_ended() and self._inner.done()
 
     def _has_ended(self) -> bool:
         return self._inner._has_ended()
@@ -166,32 +148,18 @@ class RelayedWork(Work):
         self._inner._when_ended(action)
 
 
-class _NothingToRun:
-    lock = Lock()
-
-    def advance(self) -> bool:
-        return False
-
-    def listen(self) -> None:
-        pass
-
-    def interrupt(self, error: BaseException) -> None:
-        pass
-
-    def check_process(self, kind: Kind) -> None:
-        pass
-
-
 def ended_work(kind: Kind, result: Any = None, error: BaseException | None = None) -> Work:
     """For a call that was settled without being run."""
-    operation = Operation(kind, failing(AssertionError("never polled")), _NothingToRun())
-    operation.result, operation.error, operation.done = result, error, True
-    return Work(operation)
+    work: Work = _native.ended_work(kind, result, error)
+    return work
 
 
-def wait_all(works: Iterable[Work]) -> list[Any]:
+def wait_all(works: Iterable[Work[T]]) -> list[T]:
     """Finishes every work, then raises the first one's error or returns the results in order."""
     finished = list(works)
     for work in finished:
-        work.exception()
-    return [work.wait() for work in finished]
+        work._settle(None)
+    return [work._take(None) for work in finished]
+
+
+_native.install(work_type=Work)

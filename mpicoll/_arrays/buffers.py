@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from mpicoll._gpu.buffers import DeviceBuffer
+from mpicoll._arrays.device_buffer import DeviceBuffer
 
 HostBuffer: TypeAlias = NDArray[Any]
 # A HostBuffer or a DeviceBuffer. The route sees to it that each transport gets its own kind.

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import enum
 import importlib
+import pickle
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
@@ -12,7 +14,9 @@ from typing import Any
 
 import numpy as np
 
-# The native module numbers both in these orders.
+from mpicoll._engine import _native
+
+# The engine numbers both in these orders.
 OPS = ("sum", "prod", "min", "max", "mean", "and", "or", "xor")
 REDUCIBLE = (
     *("bool", "int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64"),
@@ -20,10 +24,21 @@ REDUCIBLE = (
 )
 
 OP_CODES = {**{op: code for code, op in enumerate(OPS)}, "avg": OPS.index("mean")}
+_LONGEST_DTYPE = _native.LONGEST_NOTE - 1024  # the rest is for the shape
 _BITWISE = frozenset({"and", "or", "xor"})
 
 # NumPy has no bfloat16. This stands for torch's, and for ml_dtypes' if that is absent.
 BFLOAT16_BITS = np.dtype([("bfloat16", np.uint16)])
+
+
+class Origin(enum.IntEnum):
+    """The kind of object that a caller passed, which is the kind that it gets back."""
+
+    NUMPY = 0
+    SCALAR = 1
+    CUPY = 2
+    TORCH = 3  # on a GPU
+    CPU_TENSOR = 4  # as the engine numbers it
 
 
 def digest(text: str) -> int:
@@ -41,6 +56,7 @@ class Element:
     key: int
     code: int  # index in REDUCIBLE, or -1
     ops: frozenset[str]
+    pickled: bytes  # the dtype, for a rank that may lack ml_dtypes
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -78,7 +94,13 @@ def element_of(dtype: np.dtype[Any]) -> Element:
         )
         name = f"record[{listed}; {native.itemsize} bytes]"
     code = REDUCIBLE.index(name) if name in REDUCIBLE else -1
-    return Element(name, native, digest(name), code, _ops_for(name))
+    pickled = pickle.dumps(BFLOAT16_BITS if name == "bfloat16" else native)
+    if len(pickled) > _LONGEST_DTYPE:
+        raise ValueError(
+            f"the dtype takes {len(pickled)} bytes to describe, and the limit is {_LONGEST_DTYPE}. "
+            "Pass a view of the array's bytes, or use the _object calls"
+        )
+    return Element(name, native, code + 1 or digest(name), code, _ops_for(name), pickled)
 
 
 @lru_cache(maxsize=256)
@@ -102,7 +124,19 @@ def _ops_for(name: str) -> frozenset[str]:
 @lru_cache(maxsize=4096)
 def spec_of(element: Element, shape: tuple[int, ...]) -> Spec:
     nbytes = element.dtype.itemsize * prod(shape)
-    return Spec(element, shape, nbytes, digest(f"{element.name} {shape}"))
+    return Spec(element, shape, nbytes, _native.array_key(element.key, shape))
+
+
+@lru_cache(maxsize=1024)
+def write_note(spec: Spec, origin: Origin) -> bytes:
+    """What a rank needs to allocate an array like this one."""
+    return pickle.dumps((spec.element.pickled, spec.shape, int(origin)))
+
+
+@lru_cache(maxsize=1024)
+def read_note(note: bytes) -> tuple[Spec, Origin]:
+    dtype, shape, origin = pickle.loads(note)
+    return spec_of(element_of(pickle.loads(dtype)), shape), Origin(origin)
 
 
 def checked_op(op: object, element: Element) -> str:
@@ -127,3 +161,19 @@ def checked_op(op: object, element: Element) -> str:
     else:
         remedy = "It takes integers and bool; cast or view the array as one"
     raise TypeError(f'op "{op}" does not apply to dtype {element.name}. {remedy}')
+
+
+@lru_cache(maxsize=256)
+def _element_info(dtype: np.dtype[Any]) -> tuple[int, int, bytes] | None:
+    """For the engine. None unless an array of this dtype can be used as it lies."""
+    element = element_of(dtype)
+    return (element.code, element.key, element.pickled) if dtype == element.dtype else None
+
+
+@lru_cache(maxsize=256)
+def _dtype_of(pickled: bytes | None) -> np.dtype[Any]:
+    """For the engine, of what is not NumPy's own number. None stands for bfloat16."""
+    return numpy_dtype(element_of(BFLOAT16_BITS if pickled is None else pickle.loads(pickled)))
+
+
+_native.install(op_names=(*OPS, "avg"), element_info=_element_info, dtype_of=_dtype_of)

@@ -4,13 +4,18 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Sequence
+from itertools import combinations, starmap
+from math import prod
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from mpicoll._arrays.buffers import Buffer, address
-from mpicoll._gpu.buffers import DeviceBuffer, span
+from mpicoll._arrays.device_buffer import DeviceBuffer, span
+
+# Sorting this many elements takes as long as comparing two arrays.
+_ELEMENTS_A_PAIR = 100
 
 
 def _bounds(array: Buffer) -> tuple[int, int]:
@@ -37,6 +42,14 @@ def _share_an_element(a: Buffer, b: Buffer) -> bool:
     return bool(np.shares_memory(outline(a), outline(b)))
 
 
+def _addresses(array: Buffer) -> Any:
+    """Of all its elements."""
+    found = np.array([address(array)], np.int64)
+    for stride, length in zip(array.strides, array.shape, strict=True):
+        found = np.add.outer(found, np.arange(length) * stride).ravel()
+    return found
+
+
 def overlaps_itself(array: Buffer) -> bool:
     if array.nbytes == 0:
         return False
@@ -52,20 +65,34 @@ def overlaps_itself(array: Buffer) -> bool:
     if axes[0][0] < array.itemsize or high - low < array.nbytes:
         return True
     # Axes that interleave may still miss each other; only counting settles it.
-    offsets = np.zeros(1, np.int64)
-    for stride, length in axes:
-        offsets = np.add.outer(np.arange(length) * stride, offsets).ravel()
-    return bool((np.diff(np.sort(offsets)) < array.itemsize).any())
+    return _any_meet([array])
+
+
+def _any_meet(arrays: Sequence[Buffer]) -> bool:
+    """By sorting their elements, so that the time does not grow with the square of their number."""
+    each = [_addresses(array) for array in arrays]
+    starts = np.concatenate(each)
+    ends = np.concatenate([s + array.itemsize for s, array in zip(each, arrays, strict=True)])
+    return bool((np.sort(starts)[1:] < np.sort(ends)[:-1]).any())
 
 
 def any_overlap(arrays: Sequence[Buffer]) -> bool:
     """Whether two of these arrays, of any layout, share an element."""
     spans = sorted((*_bounds(array), index) for index, array in enumerate(arrays) if array.nbytes)
-    for position, (_, high, index) in enumerate(spans):
-        for _, _, other in spans[position + 1 : bisect_left(spans, (high,))]:
-            if _share_an_element(arrays[index], arrays[other]):
-                return True
-    return False
+    clusters: list[list[Buffer]] = []  # of those whose bounds meet
+    reach = 0
+    for low, high, index in spans:
+        if low >= reach:
+            clusters.append([])
+        clusters[-1].append(arrays[index])
+        reach = max(reach, high)
+    return any(
+        _any_meet(cluster)
+        if len(cluster) ** 2 * _ELEMENTS_A_PAIR > sum(prod(array.shape) for array in cluster)
+        else any(starmap(_share_an_element, combinations(cluster, 2)))
+        for cluster in clusters
+        if len(cluster) > 1
+    )
 
 
 def apart_from(source: Buffer, target: Buffer, in_place: int | None) -> Buffer:

@@ -11,10 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from mpicoll._arrays.buffers import HostBuffer
-from mpicoll._arrays.dtypes import BFLOAT16_BITS, Element, element_of, numpy_dtype
-from mpicoll._gpu.kinds import TORCH, plain_tensor
-from mpicoll.native import native_module
+from mpicoll._arrays.buffers import HostBuffer, as_bytes
+from mpicoll._arrays.dtypes import BFLOAT16_BITS, REDUCIBLE, Element, element_of, numpy_dtype
+from mpicoll._engine import _native
+
+TORCH = "torch"
 
 
 class _Memory:
@@ -40,22 +41,40 @@ def can_make(element: Element) -> bool:
     return TORCH in sys.modules and hasattr(sys.modules[TORCH], element.name)
 
 
-def plain_view(value: Any) -> HostBuffer | None:
-    """The memory of a contiguous CPU tensor that needs no checks. None for anything else."""
-    if native := native_module():
-        quick: HostBuffer | None = native.view_tensor(value, _bfloat16)
-        return quick
-    if not is_off_gpu(value):
-        return None
+def plain_tensor(tensor: Any, name: str, *, writes: bool) -> tuple[Any, np.dtype[Any]]:
+    """A tensor, on any device, whose memory holds this one's values; and their dtype."""
+    type_name = str(tensor.dtype).removeprefix("torch.")
+    if tensor.is_nested:
+        raise TypeError(f"{name} is a nested tensor. Pass one of its parts, or pad it")
+    if tensor.layout != sys.modules[TORCH].strided:
+        raise TypeError(f"{name} is a {tensor.layout} tensor. Pass a dense one: {name}.to_dense()")
+    if type_name not in REDUCIBLE:
+        raise TypeError(
+            f"{name} is a tensor of {tensor.dtype}. Pass one of a dtype that NumPy has, or "
+            "bfloat16; to move any other, pass its .view(torch.uint8)"
+        )
+    if tensor.numel() and not _has_memory(tensor):
+        raise TypeError(
+            f"{name} is a {type(tensor).__name__} with no memory of its own. Pass the plain tensor "
+            "that holds its values, such as a DTensor's to_local(), and not from inside torch.func"
+        )
+    if tensor.is_conj() or tensor.is_neg():
+        if writes:
+            raise ValueError(f"{name} is a lazily conjugated or negated view. Pass a plain tensor")
+        tensor = tensor.detach().resolve_conj().resolve_neg()
+    return tensor, BFLOAT16_BITS if type_name == "bfloat16" else np.dtype(type_name)
+
+
+def _has_memory(tensor: Any) -> bool:
     try:
-        return view(value, "x", writes=True)
-    except (TypeError, ValueError):
-        return None
+        return bool(tensor.untyped_storage().data_ptr())
+    except RuntimeError:
+        return False
 
 
 def view(tensor: Any, name: str, *, writes: bool) -> HostBuffer:
     """The tensor's own memory, unless it is lazily conjugated or negated."""
-    if native_module() and (quick := plain_view(tensor)) is not None:
+    if (quick := _native.view_tensor(tensor)) is not None:
         return quick
     if tensor.device.type != "cpu":
         raise TypeError(
@@ -93,3 +112,16 @@ def allocate(element: Element, shape: tuple[int, ...]) -> tuple[Any, HostBuffer]
     except RuntimeError as error:  # torch's word for a failed allocation
         raise MemoryError(str(error)) from None
     return tensor, view(tensor, "the result", writes=True)
+
+
+def _as_tensor(array: HostBuffer) -> Any:
+    """For the engine, of a result that it has allocated: a copy that torch can resize."""
+    element = element_of(array.dtype)
+    if not can_make(element):
+        return array
+    tensor, memory = allocate(element, array.shape)
+    as_bytes(memory)[:] = as_bytes(array)
+    return tensor
+
+
+_native.install(as_tensor=_as_tensor)

@@ -1,11 +1,10 @@
-"""Turns what callers pass into contiguous buffers for the transports, and buffers into results.
+"""Turns what callers pass into contiguous buffers for the engine, and buffers into results.
 
-Above this module, `tensors` and `gpu.kinds`, nothing knows NumPy from CuPy from torch.
+Above this module, `tensors` and `_gpu.kinds`, nothing knows NumPy from CuPy from torch.
 """
 
 from __future__ import annotations
 
-import enum
 import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -14,24 +13,15 @@ import numpy as np
 
 from mpicoll._arrays import tensors
 from mpicoll._arrays.buffers import Buffer
-from mpicoll._arrays.dtypes import Element, Spec, element_of, numpy_dtype, spec_of
+from mpicoll._arrays.device_buffer import DeviceBuffer
+from mpicoll._arrays.dtypes import Element, Origin, Spec, element_of, numpy_dtype, spec_of
 from mpicoll._arrays.overlap import any_overlap, overlaps_itself
+from mpicoll._engine._native import DEVICE, HOST
 from mpicoll._gpu import kinds
-from mpicoll._gpu.buffers import DeviceBuffer
 from mpicoll._gpu.device import DeviceChoice, is_cuda_started
 from mpicoll._gpu.work import DeviceWork
 
 _SCALARS = (bool, int, float, complex, str, bytes, np.generic)
-
-
-class Origin(enum.IntEnum):
-    """The kind of object that a caller passed, which is the kind that it gets back."""
-
-    NUMPY = 0
-    SCALAR = 1
-    CUPY = 2
-    TORCH = 3  # on a GPU
-    CPU_TENSOR = 4  # as the native module numbers it
 
 
 NUMPY, SCALAR, CPU_TENSOR = Origin.NUMPY, Origin.SCALAR, Origin.CPU_TENSOR
@@ -110,12 +100,16 @@ def _piece(stack: Buffer, index: int) -> Buffer:
 class Arrays:
     """The arrays of one call. It notes where they live, for the signature and the route."""
 
-    __slots__ = ("_choice", "is_pickle", "on_device", "on_host", "work")
+    __slots__ = ("_choice", "on_device", "on_host", "work")
 
     def __init__(self, choice: DeviceChoice) -> None:
         self._choice = choice
-        self.on_host = self.on_device = self.is_pickle = False
+        self.on_host = self.on_device = False
         self.work: DeviceWork | None = None
+
+    @property
+    def flags(self) -> int:
+        return HOST * self.on_host | DEVICE * self.on_device
 
     def device_work(self) -> DeviceWork:
         if self.work is None:
@@ -124,8 +118,6 @@ class Arrays:
 
     def expect_any_kind(self) -> None:
         """For a rank that passed no array, and may yet be sent a GPU's."""
-        if self.is_pickle:  # which needs no place in the launch order, and must not block it
-            return
         for library in _ORIGINS:
             if kinds.is_imported(library):
                 work = self.device_work()
@@ -133,7 +125,7 @@ class Arrays:
                 if is_cuda_started() and kinds.can_make(library, self._choice):
                     kinds.remember_stream(library, work)
 
-    def _uses(self, buffer: Buffer) -> None:
+    def note_place(self, buffer: Buffer) -> None:
         if type(buffer) is DeviceBuffer:
             self.on_device = True
         else:
@@ -172,7 +164,7 @@ class Arrays:
             view = (
                 view.copy() if isinstance(view, DeviceBuffer) else view.astype(element.dtype, "C")
             )
-        self._uses(view)
+        self.note_place(view)
         return Input(view, element, origin, view.shape)
 
     def read_pieces(self, pieces: Any, count: int, name: str, *, ragged: bool) -> list[Input]:
@@ -273,11 +265,20 @@ class Arrays:
         if out is None:
             return self.allocate(origin, element, shape)
         _compare(out, element, shape)
-        self._uses(out.view)
+        self.note_place(out.view)
         if _is_usable(out.view, element):
             return Output(out.view, out.argument)
         buffer = _scratch_beside(out.view, element, shape)
         return Output(buffer, out.argument, [(out.view, buffer)])
+
+    def stand_in(self, out: Out | None) -> Output | None:
+        """For the engine, which compares the dtype and shape. None unless `out` is on the host."""
+        if out is None:
+            return None
+        self.note_place(out.view)
+        if isinstance(out.view, DeviceBuffer):
+            return None
+        return self.output(out, NUMPY, out.spec.element, out.spec.shape)
 
     def output_stack(
         self, argument: Any, origin: Origin, spec: Spec, count: int, *, may_be_list: bool
@@ -295,7 +296,7 @@ class Arrays:
         for out in outs:
             _compare(out, spec.element, spec.shape)
         buffer = _scratch_beside(outs[0].view, spec.element, shape)
-        self._uses(buffer)
+        self.note_place(buffer)
         return Output(buffer, argument, [(o.view, _piece(buffer, i)) for i, o in enumerate(outs)])
 
 

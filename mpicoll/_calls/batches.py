@@ -3,94 +3,32 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any
 
-import numpy as np
-
-from mpicoll._arrays import tensors
 from mpicoll._arrays.buffers import Buffer, address, as_bytes
-from mpicoll._arrays.dtypes import Spec, spec_of
+from mpicoll._arrays.device_buffer import DeviceBuffer
+from mpicoll._arrays.dtypes import Origin, Spec, checked_op, spec_of
 from mpicoll._arrays.overlap import any_overlap, each_apart_from
-from mpicoll._calls.arguments import NUMPY, Arrays, Origin, Out, Output
-from mpicoll._gpu.buffers import DeviceBuffer
-from mpicoll.native import native_module
+from mpicoll._calls.arguments import NUMPY, Arrays, Out, Output
 
 
-class Batch(Protocol):
+class Batch:
     """Entries go by index. A source is apart from every target, or exactly its own."""
-
-    def source(self, index: int) -> Buffer: ...
-
-    def target(self, index: int) -> Buffer: ...
-
-    def pack(self, indices: tuple[int, ...], bucket: Buffer) -> None: ...
-
-    def unpack(self, indices: tuple[int, ...], bucket: Buffer) -> None: ...
-
-    def deliver(self) -> Sequence[Any]: ...
-
-
-class PlainBatch:
-    """Contiguous NumPy arrays and CPU tensors, with no Python for each."""
-
-    __slots__ = ("_results", "_xs", "signature", "table")
-
-    def __init__(
-        self, xs: tuple[Any, ...], signature: bytes, table: bytes, results: tuple[Any, ...]
-    ) -> None:
-        self._xs, self.signature, self.table, self._results = xs, signature, table, results
-
-    @classmethod
-    def of(cls, xs: tuple[Any, ...], outs: tuple[Any, ...] | None) -> PlainBatch | None:
-        native = native_module()
-        survey = native and native.survey(xs, outs, True)
-        return cls(xs, *survey) if survey else None
-
-    @staticmethod
-    def signature_of(xs: tuple[Any, ...]) -> bytes | None:
-        """Without allocating results."""
-        native = native_module()
-        survey = native and native.survey(xs, xs, False)
-        return survey[0] if survey else None
-
-    def is_safe(self) -> bool:
-        return bool(native_module().is_safe(self.table))
-
-    def source(self, index: int) -> Buffer:
-        return _on_host(self._xs[index])
-
-    def target(self, index: int) -> Buffer:
-        return _on_host(self._results[index])
-
-    def pack(self, indices: tuple[int, ...], bucket: Buffer) -> None:
-        native_module().pack(self.table, indices, bucket)
-
-    def unpack(self, indices: tuple[int, ...], bucket: Buffer) -> None:
-        native_module().unpack(self.table, indices, bucket)
-
-    def deliver(self) -> Sequence[Any]:
-        return self._results
-
-
-def _on_host(array: Any) -> Buffer:
-    return array if type(array) is np.ndarray else tensors.view(array, "an entry", writes=False)
-
-
-class AnyBatch:
-    """Arrays of any kind and layout."""
 
     def __init__(self, arrays: Arrays) -> None:
         self._arrays = arrays
         self.specs: list[Spec] = []
         self.origins: list[Origin] = []
-        self._sources: list[Buffer] = []  # None on a rank that only receives
+        self.sources: list[Buffer] = []  # None on a rank that only receives
+        self.targets: list[Buffer] = []
         self._outputs: list[Output] = []
 
     def add(self, spec: Spec, origin: Origin, source: Buffer, out: Out | None) -> None:
         self.specs.append(spec)
         self.origins.append(origin)
-        self._sources.append(source)
+        self.sources.append(source)
         self._outputs.append(self._arrays.output(out, origin, spec.element, spec.shape))
+        self.targets.append(self._outputs[-1].buffer)
 
     def read(
         self,
@@ -99,7 +37,7 @@ class AnyBatch:
         subscripts: Sequence[str],
         *,
         sends: bool,
-        reduces: bool,
+        op: str | None,
     ) -> None:
         """Raises unless all are valid. `arguments` are the entries of `out`."""
         arrays, outs = self._arrays, []
@@ -115,6 +53,8 @@ class AnyBatch:
                     self.add(out.spec, NUMPY, None, out)
                 elif sends:
                     x = arrays.read(xs[index], name)
+                    if op is not None:
+                        checked_op(op, x.element)
                     self.add(spec_of(x.element, x.shape), x.origin, x.buffer, out)
                 else:
                     self.add(*arrays.describe(xs[index], name), None, out)
@@ -124,10 +64,10 @@ class AnyBatch:
                 raise
         tied = self._tied(outs, xs if sends else None)
         if outs and sends:
-            targets = [output.buffer for output in self._outputs]
+            targets = self.targets
             # Reducing a tied array in place would change it for its other entries.
-            own = [None if reduces and i in tied else target for i, target in enumerate(targets)]
-            self._sources = each_apart_from(self._sources, targets, own)
+            own = [None if op and i in tied else target for i, target in enumerate(targets)]
+            self.sources = each_apart_from(self.sources, targets, own)
 
     def _tied(self, outs: Sequence[Out], xs: Sequence[Any] | None) -> set[int]:
         """The entries that share both input and `out` with another, as a model's tied weights do.
@@ -145,7 +85,7 @@ class AnyBatch:
             if xs is not None and not (
                 xs[first] is xs[index]
                 or (xs[first] is outs[first].argument and xs[index] is out.argument)
-                or _place(self._sources[first]) == _place(self._sources[index])
+                or _place(self.sources[first]) == _place(self.sources[index])
             ):
                 raise ValueError(
                     f"{outs[first].name} and {out.name} are one array, but their inputs are not. "
@@ -156,17 +96,11 @@ class AnyBatch:
             raise ValueError("the entries of out overlap each other. Pass separate arrays")
         return tied
 
-    def source(self, index: int) -> Buffer:
-        return self._sources[index]
-
-    def target(self, index: int) -> Buffer:
-        return self._outputs[index].buffer
-
     def pack(self, indices: tuple[int, ...], bucket: Buffer) -> None:
-        self._copy([self._sources[index] for index in indices], bucket, packs=True)
+        self._copy([self.sources[index] for index in indices], bucket, packs=True)
 
     def unpack(self, indices: tuple[int, ...], bucket: Buffer) -> None:
-        self._copy([self._outputs[index].buffer for index in indices], bucket, packs=False)
+        self._copy([self.targets[index] for index in indices], bucket, packs=False)
 
     @staticmethod
     def _copy(buffers: list[Buffer], bucket: Buffer, *, packs: bool) -> None:

@@ -7,7 +7,10 @@ from typing import Any
 from mpicoll._arrays.buffers import Buffer, as_bytes
 from mpicoll._arrays.dtypes import checked_op, spec_of
 from mpicoll._arrays.overlap import any_in_place, apart_from, each_apart_from
-from mpicoll._calls.arguments import NUMPY, Arrays
+from mpicoll._calls.agreement import Agreement
+from mpicoll._calls.arguments import NUMPY, Arrays, Output
+from mpicoll._calls.plan import Plan
+from mpicoll._engine._native import DEVICE, IN_PLACE, UNSIZED, Operation
 from mpicoll._engine.call import (
     ALLGATHER,
     ALLTOALL,
@@ -21,50 +24,65 @@ from mpicoll._engine.call import (
     SCATTER,
     TO_ROOT,
     Call,
-    Label,
     checked_rank,
 )
-from mpicoll.agreement import Agreement
-from mpicoll.step import IN_PLACE, UNSIZED, Program, Step
+from mpicoll._engine.inner import Program
+from mpicoll._gpu.step import Step
 
 _STACKED_INPUT = frozenset({SCATTER, REDUCE_SCATTER, ALLTOALL})
 _STACKED_OUTPUT = frozenset({GATHER, ALLGATHER, ALLTOALL})
 _GROUPED = frozenset({GATHER, SCATTER, ALLTOALL})
 
 
-def start(agreement: Agreement, call: Call, label: Label, arrays: Arrays) -> Program[Any]:
-    return run(agreement, prepare(call, agreement.rank, agreement.size, label, arrays))
+def plan(agreement: Agreement, call: Call) -> Plan:
+    kind, rank, arrays = call.kind, agreement.rank, agreement.arrays
+    step, output = Step(kind, checked_rank(call.root, "root", agreement.size)), None
+    if rank != step.root and kind in FROM_ROOT:
+        output = _prepare_receiver(step, call.x if kind is BROADCAST else None, call.out, arrays)
+    elif kind is not BARRIER:
+        output = _prepare_sender(step, call, rank, agreement.size, arrays)
+    step.flags |= arrays.flags
+
+    def deliver(result: Any) -> Any:
+        return result if output is None else output.deliver()
+
+    def program(held: Operation | None) -> Program[Any]:
+        nonlocal output
+        if step.flags & DEVICE:
+            yield from agreement.take_turn()
+        met = yield from agreement.agree(step, held)
+        if step.flags & UNSIZED:
+            assert step.spec is not None
+            try:
+                output = arrays.allocate(step.origin, step.spec.element, step.spec.shape)
+            except Exception as fault:  # torch reports a full GPU as a RuntimeError
+                yield from agreement.refuse(fault)
+                raise
+            step.target, step.block = output.buffer, step.spec.nbytes
+        # Ranks that passed no array have now made one, and have yet to say where it is.
+        transport = yield from (
+            agreement.confirm(arrays.flags) if met & UNSIZED else agreement.route(met)
+        )
+        if step.block:
+            yield from transport.move(step)
+        return deliver(None)
+
+    plain = Call(kind, step.source, step.target, step.op, step.root)
+    return Plan(program, plain, deliver, step.origin)
 
 
-def start_connect(agreement: Agreement, call: Call, label: Label, arrays: Arrays) -> Program[Any]:
-    arrays.device_work()  # for its place in the launch order
+def plan_connect(agreement: Agreement, call: Call) -> Plan:
+    agreement.arrays.device_work()  # for its place in the launch order
 
-    def connect() -> Program[None]:
-        yield from agreement.take_turn(arrays)
-        yield from agreement.perform(Step(call.kind, BARRIER, 0, label))
+    def connect(_: Operation | None) -> Program[None]:
+        yield from agreement.take_turn()
+        yield from agreement.agree(Step(BARRIER))
         yield from agreement.router.connect()
 
-    return connect()
+    return Plan(connect)
 
 
-def run(agreement: Agreement, step: Step) -> Program[Any]:
-    yield from agreement.perform(step)
-    return None if step.output is None else step.output.deliver()
-
-
-def prepare(call: Call, rank: int, size: int, label: Label, arrays: Arrays) -> Step:
-    kind = call.kind
-    root = checked_rank(call.root, "root", size)
-    step = Step(kind, kind, root, label)
-    if rank != root and kind in FROM_ROOT:
-        _prepare_receiver(step, call.x if kind is BROADCAST else None, call.out, arrays)
-    elif kind is not BARRIER:
-        _prepare_sender(step, call, rank, size, arrays)
-    step.locate(arrays)
-    return step
-
-
-def _prepare_sender(step: Step, call: Call, rank: int, size: int, arrays: Arrays) -> None:
+def _prepare_sender(step: Step, call: Call, rank: int, size: int, arrays: Arrays) -> Output | None:
     kind = call.kind
     stacked_input, stacked_output = kind in _STACKED_INPUT, kind in _STACKED_OUTPUT
     if stacked_input:
@@ -76,20 +94,21 @@ def _prepare_sender(step: Step, call: Call, rank: int, size: int, arrays: Arrays
     if kind in REDUCTIONS:
         step.op = checked_op(call.op, x.element)
     if (rank != step.root and kind in TO_ROOT) or (rank == 0 and kind is EXSCAN):
-        return
+        return None
 
     if stacked_output:
         output = arrays.output_stack(call.out, x.origin, spec, size, may_be_list=kind in _GROUPED)
     else:
         output = arrays.output(arrays.out(call.out), x.origin, spec.element, spec.shape)
-    step.write_to(output)
+    step.target = output.buffer
     if call.out is None:
-        return
+        return output
     if kind in _GROUPED and arrays.on_device:
         _keep_pieces_apart(step, rank, size)
     else:
         in_place = (stacked_output - stacked_input) * rank * spec.nbytes
         step.source = apart_from(x.buffer, output.buffer, in_place)
+    return output
 
 
 def _keep_pieces_apart(step: Step, rank: int, size: int) -> None:
@@ -101,7 +120,7 @@ def _keep_pieces_apart(step: Step, rank: int, size: int) -> None:
         rows = as_bytes(buffer, (size, step.block))
         return [rows[index] for index in range(size)]
 
-    kind = step.kind
+    kind = step.movement
     sources, targets = (
         listed(step.source, kind is not GATHER),
         listed(step.target, kind is not SCATTER),
@@ -116,7 +135,7 @@ def _keep_pieces_apart(step: Step, rank: int, size: int) -> None:
         step.flags |= IN_PLACE * any_in_place(step.source, targets)
 
 
-def _prepare_receiver(step: Step, x: Any, argument: Any, arrays: Arrays) -> None:
+def _prepare_receiver(step: Step, x: Any, argument: Any, arrays: Arrays) -> Output | None:
     """For a rank that only receives from the root: `x`, else `out`, says what it expects."""
     out = arrays.out(argument)
     if x is not None:
@@ -126,6 +145,8 @@ def _prepare_receiver(step: Step, x: Any, argument: Any, arrays: Arrays) -> None
     else:
         step.flags = UNSIZED
         arrays.expect_any_kind()
-        return
+        return None
     step.spec, step.block = spec, spec.nbytes
-    step.write_to(arrays.output(out, origin, spec.element, spec.shape))
+    output = arrays.output(out, origin, spec.element, spec.shape)
+    step.target = output.buffer
+    return output

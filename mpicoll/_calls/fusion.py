@@ -1,4 +1,4 @@
-"""Which entries of a fused call travel together. It depends only on what the ranks agree on."""
+"""Which GPU entries of a fused call travel together. It depends only on what ranks agree on."""
 
 from __future__ import annotations
 
@@ -8,11 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from mpicoll._arrays.dtypes import Spec, element_of, spec_of
-from mpicoll._calls.containers import Listing
-
-BUCKET_BYTES = 1 << 20
-# From this size, an exchange of its own costs less than two more copies.
-ALONE_BYTES = 128 << 10
+from mpicoll._calls.entries import Listing
+from mpicoll._engine._native import ALONE_BYTES, BUCKET_BYTES
 
 BYTE = element_of(np.dtype(np.uint8))
 

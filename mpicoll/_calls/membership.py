@@ -2,34 +2,22 @@
 
 from __future__ import annotations
 
-import pickle
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping
-from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from mpicoll._arrays.dtypes import digest
-from mpicoll._calls import objects
-from mpicoll._calls.arguments import Arrays
-from mpicoll._calls.mailbox import Mailbox
-from mpicoll._engine.call import MAX_TAG, Call, Label
+from mpicoll._calls.agreement import Agreement
+from mpicoll._calls.plan import Plan
+from mpicoll._engine._native import LAST_TAG, Operation
+from mpicoll._engine.call import BARRIER, Call, Kind
+from mpicoll._engine.inner import Program
+from mpicoll._gpu.step import Step
 from mpicoll._groups import names
 from mpicoll._groups.recipe import Recipe, checked_ranks
-from mpicoll.agreement import Agreement
-from mpicoll.errors import (
-    MismatchError,
-    PeerError,
-    Refusal,
-    in_context,
-    name_call,
-    name_ranks,
-    quote,
-    shorten,
-)
-from mpicoll.operation import Transfer
-from mpicoll.step import Program
+from mpicoll.errors import MismatchError, PeerError, Refusal, in_context, name_ranks, quote, shorten
 
-_INVITATION_TAG = MAX_TAG + 1
+_INVITATION_TAG = LAST_TAG + 1
 _MOST_VARIANTS = 5
 
 
@@ -62,23 +50,23 @@ def _mismatch(
     )
 
 
-def start_split(agreement: Agreement, call: Call, label: Label, arrays: Arrays) -> Program[Any]:
+def plan_split(agreement: Agreement, call: Call) -> Plan:
     """Its result is the ranks of this one's color, in their new order."""
     recipe: Recipe = call.x
     recipe.check()
     key = agreement.rank if recipe.key is None else recipe.key
-    wish = replace(call, x=(recipe.color, key, recipe.name))
-    gathering = objects.start_gather(agreement, wish, label, arrays)
 
-    def run() -> Program[tuple[int, ...]]:
-        colors, keys, titles = zip(*(yield from gathering), strict=True)
+    def run(_: Operation | None) -> Program[tuple[int, ...]]:
+        yield from agreement.agree(Step(BARRIER))
+        wishes = yield from agreement.inner.allgather_objects((recipe.color, key, recipe.name))
+        colors, keys, titles = zip(*wishes, strict=True)
         parts: defaultdict[Hashable, list[int]] = defaultdict(list)
         for rank, color in enumerate(colors):
             if color is not None:
                 parts[color].append(rank)
         for ranks in parts.values():
             if error := _mismatch(
-                name_call(str(call.kind), agreement.group),
+                agreement.context,
                 "name",
                 ((rank, repr(titles[rank])) for rank in ranks),
                 "Pass one name on all ranks of a new group. None was made.",
@@ -86,10 +74,10 @@ def start_split(agreement: Agreement, call: Call, label: Label, arrays: Arrays) 
                 raise Refusal(error)
         return tuple(sorted(parts[recipe.color], key=keys.__getitem__))
 
-    return run()
+    return Plan(run)
 
 
-def start_declare(agreement: Agreement, call: Call, label: Label, arrays: Arrays) -> Program[Any]:
+def plan_declare(agreement: Agreement, call: Call) -> Plan:
     """Its result is the declaration, checked, and in one order on all ranks."""
     if not isinstance(call.x, Mapping):
         raise TypeError(f"groups must be a dict of names to lists of ranks; got {call.x!r}")
@@ -99,16 +87,16 @@ def start_declare(agreement: Agreement, call: Call, label: Label, arrays: Arrays
     }
     declared = dict(sorted(declared.items()))
 
-    def allgather(value: object) -> Program[list[Any]]:
-        return objects.start_gather(agreement, replace(call, x=value), label, arrays)
+    allgather = agreement.inner.allgather_objects
 
-    def run() -> Program[dict[str, tuple[int, ...]]]:
+    def run(_: Operation | None) -> Program[dict[str, tuple[int, ...]]]:
+        yield from agreement.agree(Step(BARRIER))
         if len(set((yield from allgather(digest(repr(declared)))))) == 1:
             return declared
         everyones = yield from allgather(declared)
         errors = (
             _mismatch(
-                name_call(str(call.kind), agreement.group),
+                agreement.context,
                 f"the members of {name!r}",
                 ((rank, theirs.get(name, "not declared")) for rank, theirs in enumerate(everyones)),
                 "Declare the same groups on every rank. None was made.",
@@ -117,49 +105,38 @@ def start_declare(agreement: Agreement, call: Call, label: Label, arrays: Arrays
         )
         raise Refusal(next(filter(None, errors)))
 
-    return run()
+    return Plan(run)
 
 
-def start_subgroup(
-    group: str, rank: int, mailbox: Mailbox, recipe: Recipe
-) -> tuple[Program[Any], list[Transfer]]:
+def plan_subgroup(agreement: Agreement, call: Call) -> Plan:
     """Only members call, so they compare their arguments in messages.
 
     Two ranks make the subgroups that they share in one order, so each pair's messages line up.
     """
-    context = name_call(str(recipe.kind), group)
-    peers = [peer for peer in recipe.ranks if peer != rank]
-    sends, receives = ([Transfer(peer, _INVITATION_TAG) for peer in peers] for _ in range(2))
+    recipe: Recipe = call.x
+    context, inner = agreement.context, agreement.inner
+    peers = [peer for peer in recipe.ranks if peer != agreement.rank]
     fault, mine = None, Invitation(recipe.ranks, recipe.name)
     try:
         recipe.check()
     except (TypeError, ValueError) as error:
         fault, mine = error, Invitation(recipe.ranks, None, quote(error))
 
-    def run() -> Program[tuple[int, ...]]:
-        said, members, contents = {rank: mine}, set(recipe.ranks), pickle.dumps(mine)
-        programs = [
-            *(mailbox.send(transfer, contents) for transfer in sends),
-            *map(mailbox.receive, receives),
-        ]
-        pending = dict(zip(programs, (*sends, *receives), strict=True))
-        try:
-            while pending:
-                for program, transfer in list(pending.items()):
-                    try:
-                        next(program)
-                    except StopIteration as stop:
-                        del pending[program]
-                        transfer.finished = True
-                        if transfer.matched:
-                            assert transfer.peer is not None
-                            theirs = said[transfer.peer] = pickle.loads(stop.value)
-                            if set(theirs.ranks) != members:
-                                raise Refusal(_discord(context, said)) from None
-                yield False
-        finally:
-            for program in pending:
-                program.close()
+    def start(kind: Kind, peer: int) -> Operation:
+        return inner.start(Call(kind, mine, dst=peer, src=peer, tag=_INVITATION_TAG), call.kind)
+
+    def run(_: Operation | None) -> Program[tuple[int, ...]]:
+        said, members = {agreement.rank: mine}, set(recipe.ranks)
+        sends = [start(Kind.SEND_OBJECT, peer) for peer in peers]
+        receives = {peer: start(Kind.RECV_OBJECT, peer) for peer in peers}
+        while receives:
+            for peer in [peer for peer, receive in receives.items() if receive.done]:
+                theirs = said[peer] = yield from inner.outcome(receives.pop(peer))
+                if set(theirs.ranks) != members:
+                    raise Refusal(_discord(context, said))
+            yield False
+        for send in sends:
+            yield from inner.outcome(send)
         if fault is not None:
             raise Refusal(in_context(fault, context))
         if faulty := sorted(peer for peer, theirs in said.items() if theirs.fault):
@@ -170,7 +147,7 @@ def start_subgroup(
             raise Refusal(error)
         return recipe.ranks
 
-    return run(), [*sends, *receives]
+    return Plan(run)
 
 
 def _discord(context: str, said: dict[int, Invitation]) -> Discord:

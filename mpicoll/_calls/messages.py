@@ -1,107 +1,139 @@
-"""Point-to-point calls.
+"""Point-to-point calls, on arrays of any kind.
 
-A message is an envelope with its dtype and shape. A small payload rides in it. A large one follows
-on an MPI tag of its own, which the envelope names; or, between two GPUs, over NCCL.
+The engine carries and matches every message. For an array on a GPU that is only an envelope, with
+its dtype and shape. The payload follows over NCCL, or on an MPI tag of its own.
 """
 
 from __future__ import annotations
 
-import struct
+import pickle
 from collections import Counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from mpicoll._arrays.buffers import as_bytes
-from mpicoll._arrays.dtypes import Spec, spec_of
+from mpicoll._arrays.buffers import HostBuffer, as_bytes
+from mpicoll._arrays.device_buffer import DeviceBuffer
+from mpicoll._arrays.dtypes import Origin, Spec, read_note, spec_of, write_note
 from mpicoll._arrays.overlap import apart_from
-from mpicoll._calls.arguments import NUMPY, Arrays, Input, Out
-from mpicoll._calls.mailbox import Mailbox
-from mpicoll._calls.misfit import misfit
-from mpicoll._calls.objects import pickled, unpickled
+from mpicoll._calls.arguments import Arrays, Input, Out
+from mpicoll._calls.objects import check_pickles
+from mpicoll._calls.plan import Plan
+from mpicoll._engine import tags
+from mpicoll._engine._native import Operation
 from mpicoll._engine.call import ANY_SOURCE, Call, Kind, checked_rank, checked_tag
-from mpicoll._faults.control import Ledger
-from mpicoll._gpu.buffers import DeviceBuffer
+from mpicoll._engine.inner import ENVELOPE, Messages, Program
 from mpicoll._gpu.routing import Router
-from mpicoll.errors import Refusal, TransportFailure
-from mpicoll.operation import Transfer
-from mpicoll.step import Program, read_note, write_note
-from mpicoll.transports.interface import Messages
-from mpicoll.transports.mpi.link import FIRST_PAYLOAD_TAG
+from mpicoll.errors import MismatchError, Refusal, TransportFailure, name_call
 
-# The payload's number (0 if it rides along), the length of the note, whether it is a pickle, and
-# whether the sender waits to hear if the receiver's array is on a GPU too.
-_HEADER = struct.Struct("<qI??2x")
-ENVELOPE_BYTES = 4096
-_OBJECTS = frozenset({Kind.SEND_OBJECT, Kind.RECV_OBJECT})
+
+class _Envelope(NamedTuple):
+    note: bytes
+    number: int  # of its payload, among those to this receiver
+    asks: bool  # the sender waits to hear whether the receiver's array is on a GPU too
+
+
+def misfit(
+    kind: Kind, group: str, src: int, is_object: bool, spec: Spec, expected: Spec | None
+) -> MismatchError | None:
+    """The error for a message that is not what its receive asked for."""
+    if is_object != (kind is Kind.RECV_OBJECT):
+        sent, call = ("an object", "recv_object") if is_object else ("an array", "recv")
+        problem = f"{sent}, which takes {call}"
+    elif expected is not None and expected.key != spec.key:
+        problem = f"{spec}, but out is {expected}. Pass an out that matches, or none"
+    else:
+        return None
+    context = name_call(str(kind), group)
+    return MismatchError(f"{context}: rank {src} sent {problem}. The message is consumed.", [src])
 
 
 class Messenger:
-    def __init__(self, group: str, router: Router, ledger: Ledger) -> None:
-        self._group = group
-        self._router = router
-        self._link = router.host.link
-        self.mailbox = Mailbox(self._link, ledger)
+    def __init__(self, group: str, router: Router, tag_count: int) -> None:
+        self._group, self._router, self._inner = group, router, router.inner
         self._payloads_sent: Counter[int] = Counter()
-        self._tag_pairs = (self._link.tags - FIRST_PAYLOAD_TAG) // 2
+        self._to_self: dict[int, HostBuffer] = {}
+        self._tag_pairs = (tag_count - tags.FIRST_PAYLOAD) // 2
 
-    def start(
-        self, call: Call, incoming: Arrays, outgoing: Arrays
-    ) -> tuple[Program[Any], list[Transfer]]:
-        """Each half has its own Arrays, since each is launched when its own peer is ready."""
-        kind, size, tag = call.kind, self._link.size, checked_tag(call.tag)
-        both = kind is Kind.SENDRECV
-        programs: list[Program[Any]] = []
-        transfers = []
-        out = None
+    def plan(self, call: Call, incoming: Arrays, outgoing: Arrays) -> Plan:
+        kind, size, tag = call.kind, self._inner.size, checked_tag(call.tag)
+        both, src, dst, out, x = kind is Kind.SENDRECV, None, None, None, None
         if kind in (Kind.RECV, Kind.RECV_OBJECT) or (both and call.src is not None):
-            src = None if call.src is ANY_SOURCE else checked_rank(call.src, "src", size)
+            src = call.src if call.src is ANY_SOURCE else checked_rank(call.src, "src", size)
             out = incoming.out(call.out)
-            if out is None and kind not in _OBJECTS:
+            if out is None and kind is not Kind.RECV_OBJECT:
                 incoming.expect_any_kind()
-            transfers.append(Transfer(src, tag))
-            programs.append(self._receive(call, out, out and out.spec, incoming, transfers[-1]))
-        receives = bool(programs)
         if kind in (Kind.SEND, Kind.SEND_OBJECT) or (both and call.dst is not None):
             dst = checked_rank(call.dst, "dst", size)
-            x = outgoing.read(pickled(call.x) if kind in _OBJECTS else call.x)
-            if out is not None:
-                x = x._replace(buffer=apart_from(x.buffer, out.view, None))
-                if outgoing.on_device and isinstance(out.view, DeviceBuffer):
-                    out.view.work.depend_on(x.buffer.stream)  # which may be copying out of `out`
-            transfers.append(Transfer(dst, tag))
-            programs.append(self._send(x, dst, kind in _OBJECTS, outgoing, transfers[-1]))
-        if len(programs) == 1:
-            return programs[0], transfers
-        return _together(programs, receives), transfers
+            if kind is Kind.SEND_OBJECT:
+                check_pickles(call.x)
+            else:
+                x = outgoing.read(call.x)
+        if x is not None and out is not None:
+            x = x._replace(buffer=apart_from(x.buffer, out.view, None))
+            if outgoing.on_device and isinstance(out.view, DeviceBuffer):
+                out.view.work.depend_on(x.buffer.stream)  # which may be copying out of `out`
+        output, with_source = incoming.stand_in(out), bool(call.with_details)
+        target = None if output is None else output.buffer
+        sent = call.x if x is None else x.buffer
+        plain = Call(kind, sent, target, dst=dst, src=src, tag=tag, with_details=with_source)
+
+        def deliver(result: Any) -> Any:
+            if output is None:
+                return result
+            return (output.deliver(), result[1]) if with_source else output.deliver()
+
+        def receive(held: Operation | None) -> Program[Any]:
+            receiving = plain._replace(x=None, dst=None, with_details=True)
+            operation = held or self._inner.start(receiving, kind)
+            if held is None:
+                arrived = yield from self._inner.outcome(operation)
+            if operation.envelope is not None:
+                sender, contents = operation.envelope
+                result = yield from self._receive(
+                    kind, sender, pickle.loads(contents), out, incoming
+                )
+            else:
+                array, sender = arrived
+                result = (
+                    output.deliver() if output else self._place(kind, sender, array, out, incoming)
+                )
+            if incoming.work is not None:
+                incoming.work.seal()
+            return (result, sender) if with_source else result
+
+        def program(held: Operation | None) -> Program[Any]:
+            halves = [] if src is None else [receive(held)]
+            if held is None and x is not None and dst is not None:
+                halves.append(self._send(kind, x, dst, tag, outgoing))
+            return _together(halves, src is not None)
+
+        return Plan(program, plain, deliver, x.origin if x else Origin.NUMPY)
 
     def _payload_tag(self, number: int, src: int, dst: int) -> int:
         """Odd one way and even the other, as a receiver's answers travel on it too."""
-        return FIRST_PAYLOAD_TAG + 2 * (number % self._tag_pairs) + (dst > src)
+        return tags.FIRST_PAYLOAD + 2 * (number % self._tag_pairs) + (dst > src)
 
-    def _send(
-        self, x: Input, dst: int, is_object: bool, arrays: Arrays, transfer: Transfer
-    ) -> Program[None]:
-        link = self._link
+    def _send(self, kind: Kind, x: Input, dst: int, tag: int, arrays: Arrays) -> Program[None]:
+        inner, sending = self._inner, Call(Kind.SEND, x.buffer, dst=dst, tag=tag)
+        if arrays.work is None:
+            yield from inner.outcome(inner.start(sending, kind, x.origin))
+            return
+        self._payloads_sent[dst] += 1
+        number, payload = self._payloads_sent[dst], as_bytes(x.buffer)
         note = write_note(spec_of(x.element, x.shape), x.origin)
-        payload, room = as_bytes(x.buffer), ENVELOPE_BYTES - _HEADER.size
-        if len(note) + len(payload) <= room and not arrays.on_device:
-            envelope = _HEADER.pack(0, len(note), is_object, False) + note + payload.tobytes()
-            yield from self.mailbox.send(transfer, envelope)
+        envelope = _Envelope(note, number, dst != inner.rank and len(payload) > 0)
+        sending = sending._replace(x=np.frombuffer(pickle.dumps(envelope), np.uint8))
+        yield from inner.outcome(inner.start(sending, kind, ENVELOPE))
+        if dst == inner.rank:
+            fetched = np.empty(len(payload), np.uint8)
+            yield from self._router.staged(arrays.work).copy_own(fetched, payload)
+            self._to_self[number] = fetched
         else:
-            self._payloads_sent[dst] += 1
-            number = self._payloads_sent[dst]
-            tag = self._payload_tag(number, link.rank, dst)
-            asks = arrays.on_device and dst != link.rank and len(payload) > 0
-            envelope = _HEADER.pack(number, len(note), is_object, asks) + note[:room]
-            yield from self.mailbox.send(transfer, envelope)
-            if len(note) > room:
-                yield from link.trade([(dst, note[room:])], (), tag)
-            between_gpus = asks and (yield from link.receive_object(dst, tag))
+            tag = self._payload_tag(number, inner.rank, dst)
+            between_gpus = envelope.asks and (yield from inner.receive_object(dst, tag))
             yield from self._carry([(dst, payload)], (), arrays, number, tag, between_gpus)
-            if arrays.work is not None:
-                arrays.work.seal()
-        transfer.finished = True
+        arrays.work.seal()
 
     def _carry(
         self,
@@ -118,12 +150,12 @@ class Messenger:
             if nccl := (yield from self._router.for_message(arrays.work, peer, tag)):
                 yield from nccl.exchange(sends, receives)
                 return
-        transport = self._router.staged(arrays) if arrays.on_device else self._router.host
-        yield from transport.exchange(sends, receives, tag=tag)
+        staged = self._router.staged(arrays.work if arrays.on_device else None)
+        yield from staged.exchange(sends, receives, tag=tag)
         # Its number vouches for the payload. A sender that gave up may have reused its buffer
         # while MPI could still read it; and tags come round again.
         voucher = np.array([number], np.int64)
-        yield from self._link.trade(
+        yield from self._inner.trade(
             [(peer, voucher) for peer, _ in sends], [(peer, voucher) for peer, _ in receives], tag
         )
         if voucher[0] != number:
@@ -133,44 +165,40 @@ class Messenger:
             )
 
     def _receive(
-        self, call: Call, out: Out | None, expected: Spec | None, arrays: Arrays, transfer: Transfer
+        self, kind: Kind, src: int, envelope: _Envelope, out: Out | None, arrays: Arrays
     ) -> Program[Any]:
-        link = self._link
-        envelope = yield from self.mailbox.receive(transfer)
-        src = transfer.peer
-        assert src is not None
-        number, note_bytes, is_object, is_asked = _HEADER.unpack_from(envelope)
-        tag = self._payload_tag(number, src, link.rank)
-        body = np.frombuffer(envelope, np.uint8, offset=_HEADER.size)
-        note = body[:note_bytes].tobytes()
-        if len(note) < note_bytes:
-            rest = np.empty(note_bytes - len(note), np.uint8)
-            yield from link.trade((), [(src, rest)], tag)
-            note += rest.tobytes()
-        spec, origin = read_note(note)
-
-        if problem := misfit(call.kind, self._group, src, is_object, spec, expected):
+        inner, number = self._inner, envelope.number
+        spec, origin = read_note(envelope.note)
+        if problem := misfit(kind, self._group, src, False, spec, out and out.spec):
             # It is consumed all the same, so that its sender can finish.
-            out, origin = None, NUMPY
+            out, origin, arrays = None, Origin.NUMPY, Arrays(self._router.choice)
         output = arrays.output(out, origin, spec.element, spec.shape)
-        payload = as_bytes(output.buffer)
-        if is_asked:
-            yield from link.send_object(arrays.on_device, src, tag)
-        if number:
-            yield from self._carry(
-                (), [(src, payload)], arrays, number, tag, is_asked and arrays.on_device
-            )
-        elif arrays.on_device:
-            self._router.staged(arrays).copy(payload, body[note_bytes : note_bytes + len(payload)])
+        payload, tag = as_bytes(output.buffer), self._payload_tag(number, src, inner.rank)
+        if envelope.asks:
+            yield from inner.send_object(arrays.on_device, src, tag)
+        if src != inner.rank:
+            between_gpus = envelope.asks and arrays.on_device
+            yield from self._carry((), [(src, payload)], arrays, number, tag, between_gpus)
         else:
-            payload[:] = body[note_bytes : note_bytes + len(payload)]
-        transfer.finished = True
+            while number not in self._to_self:
+                yield False
+            staged = self._router.staged(arrays.work if arrays.on_device else None)
+            staged.copy(payload, self._to_self.pop(number))
         if problem:
             raise Refusal(problem)
-        result = unpickled(payload) if is_object else output.deliver()
-        if arrays.work is not None:
-            arrays.work.seal()
-        return (result, src) if call.with_details else result
+        return output.deliver()
+
+    def _place(self, kind: Kind, src: int, array: Any, out: Out | None, arrays: Arrays) -> Any:
+        """Copies what came from a host into an `out` on the GPU, if there is one."""
+        if out is None:
+            return array
+        arrived = Arrays(self._router.choice).read(array)
+        spec = spec_of(arrived.element, arrived.shape)
+        if problem := misfit(kind, self._group, src, False, spec, out.spec):
+            raise Refusal(problem)
+        output = arrays.output(out, arrived.origin, spec.element, spec.shape)
+        self._router.staged(arrays.work).copy(as_bytes(output.buffer), as_bytes(arrived.buffer))
+        return output.deliver()
 
 
 def _together(programs: list[Program[Any]], first_has_result: bool) -> Program[Any]:

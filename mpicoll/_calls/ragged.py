@@ -1,8 +1,8 @@
-"""The `v` collectives.
+"""The `v` collectives, on arrays of any kind.
 
-Each has three parts. A first step compares dtype and row shape, and carries the row counts. Ranks
-then check or allocate their outputs, and a second step confirms that all could. Only then do the
-rows move, by grouped send/recv.
+Python runs one if some rank has a GPU array, or an `out` that does not fit. Ranks compare dtype
+and row shape, and send the row counts. They then check or allocate their outputs, and confirm that
+all could. Only then do the rows move, by grouped send/recv.
 """
 
 from __future__ import annotations
@@ -16,24 +16,24 @@ import numpy as np
 from mpicoll._arrays.buffers import Buffer, as_bytes
 from mpicoll._arrays.dtypes import Spec, spec_of
 from mpicoll._arrays.overlap import any_in_place, apart_from, each_apart_from
+from mpicoll._calls.agreement import Agreement
 from mpicoll._calls.arguments import Arrays, Input, Out, Output, is_array, is_pieces
+from mpicoll._calls.plan import Plan
+from mpicoll._engine._native import IN_PLACE, UNSIZED, Operation
 from mpicoll._engine.call import (
     ALLGATHER,
     ALLTOALL,
-    BARRIER,
     GATHER,
     SCATTER,
     TO_ROOT,
     Call,
     Kind,
-    Label,
     checked_rank,
 )
-from mpicoll._engine.progress import is_from_signal_handler
+from mpicoll._engine.inner import Program
 from mpicoll._gpu import grouped
-from mpicoll.agreement import Agreement
-from mpicoll.step import IN_PLACE, UNSIZED, Program, Step
-from mpicoll.transports.interface import Transport
+from mpicoll._gpu.step import Step
+from mpicoll._gpu.transport import Transport
 
 T = TypeVar("T")
 
@@ -45,79 +45,76 @@ def _rows(x: object, arrays: Arrays) -> Input:
     return rows
 
 
-def _counting_step(
-    call: Call, movement: Kind, root: int, label: Label, like: Input | None, counts: Sequence[int]
-) -> Step:
-    step = Step(call.kind, movement, root, label)
-    step.block = np.dtype(np.int64).itemsize
+def _step_like(movement: Kind, root: int, like: Input | None) -> Step:
+    """Its spec is that of one row."""
     if like is None:
-        step.flags = UNSIZED
-    else:
-        step.spec, step.origin = spec_of(like.element, like.shape[1:]), like.origin
-        step.source = np.array(counts, np.int64)
-    return step
+        return Step(movement, root, flags=UNSIZED)
+    return Step(movement, root, spec_of(like.element, like.shape[1:]), origin=like.origin)
 
 
-def _count(agreement: Agreement, step: Step, expected: int) -> Program[tuple[Spec, list[int]]]:
-    """The shape of one row, and the counts that this rank is sent."""
-    counts = np.empty(expected, np.int64)
-    step.target = counts if expected else None
-    yield from agreement.perform(step)
+def _count(
+    agreement: Agreement, step: Step, held: Operation | None, counts: int | Sequence[int]
+) -> Program[tuple[Spec, Any]]:
+    """The shape of one row, and the count or counts that this rank is sent."""
+    yield from agreement.agree(step, held)
     assert step.spec is not None
-    return step.spec, counts.tolist()
+    counting = Call(step.movement, np.array(counts, np.int64), root=step.root)
+    received = yield from agreement.inner.run(counting)
+    return step.spec, None if received is None else received.tolist()
 
 
 def _confirmed(
-    agreement: Agreement, counting: Step, arrays: Arrays, prepare: Callable[[Step], T]
+    agreement: Agreement, prepare: Callable[[], tuple[T, int]]
 ) -> Program[tuple[T, Transport]]:
-    """The second step. `prepare` makes this rank's outputs, and may add to the step's flags."""
-    step = Step(counting.kind, BARRIER, 0, counting.label)
+    """`prepare` makes this rank's outputs, and gives any flags of its own."""
     try:
-        prepared = prepare(step)
+        prepared, flags = prepare()
     except Exception as fault:  # torch reports a full GPU as a RuntimeError
-        if is_from_signal_handler(fault):
-            raise
-        yield from agreement.refuse(step.kind, step.label, fault)
+        yield from agreement.refuse(fault)
         raise
-    step.locate(arrays)
-    return prepared, (yield from agreement.perform(step))
+    return prepared, (yield from agreement.confirm(flags | agreement.arrays.flags))
 
 
-def _output(arrays: Arrays, out: Out | None, counting: Step, count: int) -> Output:
-    assert counting.spec is not None
-    return arrays.output(out, counting.origin, counting.spec.element, (count, *counting.spec.shape))
+def _output(arrays: Arrays, out: Out | None, step: Step, count: int) -> Output:
+    assert step.spec is not None
+    return arrays.output(out, step.origin, step.spec.element, (count, *step.spec.shape))
 
 
-def start_gather(agreement: Agreement, call: Call, label: Label, arrays: Arrays) -> Program[Any]:
+def plan_gather(agreement: Agreement, call: Call) -> Plan:
     """gatherv and allgatherv."""
-    rank, size, to_root = agreement.rank, agreement.size, call.kind in TO_ROOT
-    root = checked_rank(call.root, "root", size)
+    rank, arrays, to_root = agreement.rank, agreement.arrays, call.kind in TO_ROOT
+    root, with_counts = checked_rank(call.root, "root", agreement.size), bool(call.with_details)
     x = _rows(call.x, arrays)
-    step = _counting_step(call, GATHER if to_root else ALLGATHER, root, label, x, x.shape[:1])
-    has_result = not to_root or rank == root
-    out = arrays.out(call.out) if has_result else None
+    step = _step_like(GATHER if to_root else ALLGATHER, root, x)
+    out = arrays.out(call.out) if not to_root or rank == root else None
+    stand_in = arrays.stand_in(out)
 
-    def only_send() -> Program[None]:
-        yield from _count(agreement, step, 0)
-        _, transport = yield from _confirmed(agreement, step, arrays, lambda _: None)
-        yield from grouped.gather(transport, as_bytes(x.buffer), (), root)
+    def deliver(result: Any) -> Any:
+        if stand_in is None:
+            return result
+        return (stand_in.deliver(), result[1]) if with_counts else stand_in.deliver()
 
-    def run() -> Program[Any]:
-        row, counts = yield from _count(agreement, step, size)
+    def program(held: Operation | None) -> Program[Any]:
+        row, counts = yield from _count(agreement, step, held, x.shape[0])
+        if counts is None:
+            _, transport = yield from _confirmed(agreement, lambda: (None, 0))
+            return (yield from grouped.gather(transport, as_bytes(x.buffer), (), root))
 
-        def prepare(_: Step) -> tuple[Output, Buffer]:
+        def prepare() -> tuple[tuple[Output, Buffer], int]:
             output = _output(arrays, out, step, sum(counts))
-            return output, apart_from(x.buffer, output.buffer, sum(counts[:rank]) * row.nbytes)
+            return (output, apart_from(x.buffer, output.buffer, sum(counts[:rank]) * row.nbytes)), 0
 
-        (output, mine), transport = yield from _confirmed(agreement, step, arrays, prepare)
+        (output, mine), transport = yield from _confirmed(agreement, prepare)
         pieces = grouped.split(as_bytes(output.buffer), [count * row.nbytes for count in counts])
         if to_root:
             yield from grouped.gather(transport, as_bytes(mine), pieces, root)
         else:
             yield from grouped.allgather(transport, as_bytes(mine), pieces)
-        return (output.deliver(), counts) if call.with_details else output.deliver()
+        return (output.deliver(), counts) if with_counts else output.deliver()
 
-    return run() if has_result else only_send()
+    target = stand_in and stand_in.buffer
+    plain = Call(call.kind, x.buffer, target, root=root, with_details=with_counts)
+    return Plan(program, plain, deliver, x.origin)
 
 
 def _checked_counts(counts: Any, size: int, total: int) -> list[int]:
@@ -137,75 +134,83 @@ def _checked_counts(counts: Any, size: int, total: int) -> list[int]:
 
 
 def _split_rows(call: Call, size: int, arrays: Arrays) -> tuple[Input, list[int], list[Buffer]]:
-    """The root's side of scatterv: an array that is like all pieces, their counts and bytes."""
+    """The root's side of scatterv: an array that is like all pieces, their counts, and them."""
     if is_pieces(call.x):
         inputs = arrays.read_pieces(call.x, size, "x", ragged=True)
         counts = [piece.shape[0] for piece in inputs]
         if call.counts is not None and _checked_counts(call.counts, size, sum(counts)) != counts:
             raise ValueError("counts differs from the lengths of the pieces of x. Leave it away")
-        return inputs[0], counts, [as_bytes(piece.buffer) for piece in inputs]
+        return inputs[0], counts, [piece.buffer for piece in inputs]
     x = _rows(call.x, arrays)
     counts = _checked_counts(call.counts, size, x.shape[0])
-    row_bytes = spec_of(x.element, x.shape[1:]).nbytes
-    return x, counts, grouped.split(as_bytes(x.buffer), [count * row_bytes for count in counts])
+    return x, counts, grouped.split(x.buffer, counts)
 
 
-def start_scatter(agreement: Agreement, call: Call, label: Label, arrays: Arrays) -> Program[Any]:
-    size = agreement.size
+def plan_scatter(agreement: Agreement, call: Call) -> Plan:
+    size, arrays = agreement.size, agreement.arrays
     root = checked_rank(call.root, "root", size)
     like, counts, pieces = (
         _split_rows(call, size, arrays) if agreement.rank == root else (None, [], [])
     )
-    step = _counting_step(call, SCATTER, root, label, like, counts)
-    out = arrays.out(call.out)
+    step, out = _step_like(SCATTER, root, like), arrays.out(call.out)
+    stand_in = arrays.stand_in(out)
     if like is None and out is None:
         arrays.expect_any_kind()
 
-    def run() -> Program[Any]:
-        _, (count,) = yield from _count(agreement, step, 1)
+    def program(held: Operation | None) -> Program[Any]:
+        _, count = yield from _count(agreement, step, held, counts)
 
-        def prepare(_: Step) -> tuple[Output, list[Buffer]]:
-            output = _output(arrays, out, step, count)
-            if out is None or not pieces:
-                return output, pieces
-            own = [output.buffer if rank == root else None for rank in range(size)]
-            return output, each_apart_from(pieces, [output.buffer], own)
+        def prepare() -> tuple[tuple[Output, list[Buffer]], int]:
+            output, outgoing = _output(arrays, out, step, count), list(map(as_bytes, pieces))
+            if out is not None and pieces:
+                own = [output.buffer if rank == root else None for rank in range(size)]
+                outgoing = each_apart_from(outgoing, [output.buffer], own)
+            return (output, outgoing), 0
 
-        (output, outgoing), transport = yield from _confirmed(agreement, step, arrays, prepare)
+        (output, outgoing), transport = yield from _confirmed(agreement, prepare)
         yield from grouped.scatter(transport, outgoing, as_bytes(output.buffer), root)
         return output.deliver()
 
-    return run()
+    plain = Call(call.kind, pieces, stand_in and stand_in.buffer, root=root)
+    return Plan(program, plain, lambda r: stand_in.deliver() if stand_in else r, step.origin)
 
 
-def start_alltoall(agreement: Agreement, call: Call, label: Label, arrays: Arrays) -> Program[Any]:
-    size = agreement.size
+def plan_alltoall(agreement: Agreement, call: Call) -> Plan:
+    size, arrays = agreement.size, agreement.arrays
     if not (
         isinstance(call.x, (list, tuple)) or (is_array(call.x) and getattr(call.x, "shape", None))
     ):
         raise TypeError(f"pieces must be a list of {size} arrays; got {type(call.x).__name__}")
     inputs = arrays.read_pieces(call.x, size, "pieces", ragged=True)
     outs = [None] * size if call.out is None else arrays.out_pieces(call.out, size)
-    step = _counting_step(call, ALLTOALL, 0, label, inputs[0], [x.shape[0] for x in inputs])
+    step, sources = _step_like(ALLTOALL, 0, inputs[0]), [x.buffer for x in inputs]
+    stand_ins = list(filter(None, map(arrays.stand_in, outs)))
+    targets = [stand_in.buffer for stand_in in stand_ins]
+    if targets and not arrays.on_device:
+        sources = each_apart_from(sources, targets, targets)
 
-    def run() -> Program[Any]:
-        _, counts = yield from _count(agreement, step, size)
+    def deliver(result: Any) -> Any:
+        for stand_in in stand_ins:
+            stand_in.deliver()
+        return result if call.out is None else call.out
 
-        def prepare(confirming: Step) -> tuple[list[Output], list[Buffer], list[Buffer], bool]:
+    def program(held: Operation | None) -> Program[Any]:
+        _, counts = yield from _count(agreement, step, held, [x.shape[0] for x in inputs])
+
+        def prepare() -> tuple[tuple[list[Output], list[Buffer], list[Buffer], bool], int]:
             outputs = [_output(arrays, out, step, k) for out, k in zip(outs, counts, strict=True)]
-            outgoing = [as_bytes(x.buffer) for x in inputs]
+            outgoing = list(map(as_bytes, sources))
             incoming = [as_bytes(output.buffer) for output in outputs]
-            if call.out is None:
-                return outputs, outgoing, incoming, False
-            outgoing = each_apart_from(outgoing, incoming, incoming)
-            in_place = any_in_place(outgoing, incoming)
-            confirming.flags |= IN_PLACE * in_place
-            return outputs, outgoing, incoming, in_place
+            if call.out is not None:
+                outgoing = each_apart_from(outgoing, incoming, incoming)
+            in_place = call.out is not None and any_in_place(outgoing, incoming)
+            return (outputs, outgoing, incoming, in_place), IN_PLACE * in_place
 
-        prepared, transport = yield from _confirmed(agreement, step, arrays, prepare)
-        outputs, outgoing, incoming, in_place = prepared
+        (outputs, outgoing, incoming, in_place), transport = yield from _confirmed(
+            agreement, prepare
+        )
         yield from grouped.alltoall(transport, outgoing, incoming, in_place=in_place)
         results = [output.deliver() for output in outputs]
         return results if call.out is None else call.out
 
-    return run()
+    return Plan(program, Call(call.kind, sources, targets or None), deliver, step.origin)

@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import enum
 import operator
-from dataclasses import dataclass
+import pickle
 from typing import Any, Final, NamedTuple
 
-from mpicoll._arrays.dtypes import digest
-
-MAX_TAG = 32767
+from mpicoll._engine import _native
 
 
 class Kind(enum.IntEnum):
-    # The movements that transports carry out, as the native module numbers them.
+    # As the engine numbers them. First the movements that it carries out.
     BARRIER = 0
     ALLREDUCE = enum.auto()
     REDUCE = enum.auto()
@@ -65,6 +63,21 @@ GATHER: Final = Kind.GATHER
 ALLGATHER: Final = Kind.ALLGATHER
 SCATTER: Final = Kind.SCATTER
 ALLTOALL: Final = Kind.ALLTOALL
+GATHERV: Final = Kind.GATHERV
+ALLGATHERV: Final = Kind.ALLGATHERV
+SCATTERV: Final = Kind.SCATTERV
+ALLTOALLV: Final = Kind.ALLTOALLV
+BROADCAST_OBJECT: Final = Kind.BROADCAST_OBJECT
+GATHER_OBJECT: Final = Kind.GATHER_OBJECT
+ALLGATHER_OBJECT: Final = Kind.ALLGATHER_OBJECT
+SCATTER_OBJECT: Final = Kind.SCATTER_OBJECT
+ALLREDUCE_MANY: Final = Kind.ALLREDUCE_MANY
+BROADCAST_MANY: Final = Kind.BROADCAST_MANY
+SEND: Final = Kind.SEND
+RECV: Final = Kind.RECV
+SENDRECV: Final = Kind.SENDRECV
+SEND_OBJECT: Final = Kind.SEND_OBJECT
+RECV_OBJECT: Final = Kind.RECV_OBJECT
 
 REDUCTIONS = frozenset({ALLREDUCE, REDUCE, SCAN, EXSCAN, REDUCE_SCATTER})
 FROM_ROOT = frozenset(
@@ -87,24 +100,11 @@ class Source(enum.Enum):
 ANY_SOURCE: Final = Source.ANY
 
 
-class Label(NamedTuple):
-    text: str
-    key: int
+class Call(NamedTuple):
+    """The arguments, unchecked: the group that runs the call checks them against its own size.
 
-    @classmethod
-    def of(cls, text: str) -> Label:
-        return cls(text, digest(text))
-
-    @classmethod
-    def checked(cls, text: object) -> Label:
-        if not isinstance(text, str):
-            raise TypeError(f"label must be a string, such as str(step); got {text!r}")
-        return cls.of(text)
-
-
-@dataclass(slots=True)
-class Call:
-    """The arguments, unchecked: the group that runs the call checks them against its own size."""
+    Groups pass these fields on by position, and may leave the last ones away.
+    """
 
     kind: Kind
     x: Any = None
@@ -115,7 +115,7 @@ class Call:
     dst: Any = None
     src: Any = None
     tag: Any = 0
-    with_details: bool = False  # return_counts or return_source
+    with_details: Any = False  # return_counts or return_source
 
 
 def _checked_integer(value: Any, name: str, limit: int, meaning: str) -> int:
@@ -133,4 +133,7 @@ def checked_rank(value: Any, name: str, size: int) -> int:
 
 
 def checked_tag(value: Any) -> int:
-    return _checked_integer(value, "tag", MAX_TAG + 1, "")
+    return _checked_integer(value, "tag", _native.LAST_TAG + 1, "")
+
+
+_native.install(kinds=tuple(Kind), any_source=ANY_SOURCE, dumps=pickle.dumps, loads=pickle.loads)

@@ -6,9 +6,9 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple, TypeVar
 
+from mpicoll._arrays.dtypes import Spec
 from mpicoll._engine.call import FROM_ROOT, FUSED, TO_ROOT, Kind
 from mpicoll.errors import CollectiveError, MismatchError, PeerError, name_ranks, quote, shorten
-from mpicoll.step import UNSIZED, Step, write_note
 
 T = TypeVar("T")
 
@@ -42,27 +42,23 @@ class Report(NamedTuple):
     variant: Variant
     fault: str | None = None
     unsized: bool = False
-    note: bytes | None = None
 
 
-def report_on(step: Step, rank: int) -> Report:
-    kind, spec = step.kind, step.spec
-    dtype = shape = note = None
-    if spec is not None:
-        note = write_note(spec, step.origin) if rank == step.root else None
-    op = None if kind in FUSED else step.op  # whose steps carry a vote, not the caller's arrays
+def report_on(
+    kind: Kind, spec: Spec | None, op: str | None, root: int, label: str, fault: Exception | None
+) -> Report:
+    dtype = shape = None
+    op = None if kind in FUSED else op  # which is told with the entries
     if spec is not None and kind < Kind.BROADCAST_OBJECT and kind not in FUSED:
         lead = ["N"] if kind in _STACKED else ["k"] if kind in _RAGGED else []
         dimensions = [*lead, *map(str, spec.shape)]
         dtype = spec.element.name
         shape = f"({', '.join(dimensions)}{',' if len(dimensions) == 1 else ''})"
-    root = step.root if kind in _ROOTED else None
-    label = repr(step.label.text) if step.label.text else None
+    shown_root = root if kind in _ROOTED else None
     return Report(
-        Variant(str(kind), dtype, shape, op, root, label),
-        None if step.fault is None else quote(step.fault),
-        bool(step.flags & UNSIZED),
-        note,
+        Variant(str(kind), dtype, shape, op, shown_root, repr(label) if label else None),
+        None if fault is None else quote(fault),
+        spec is None and kind in FROM_ROOT,
     )
 
 

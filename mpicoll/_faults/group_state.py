@@ -1,192 +1,226 @@
-"""Whether a group is open, closed or broken, and every way in which that changes."""
+"""Whether a group is open, closed or broken, and every way in which that changes.
+
+The engine halts in one step, and `_settle` does the rest. A signal may cut that short, and the next
+look at the group then finishes it.
+"""
 
 from __future__ import annotations
 
 import os
-from abc import ABC, abstractmethod
 from collections.abc import Callable
-from contextlib import suppress
 from threading import Lock
 from time import monotonic
 
-from mpi4py import MPI
-
-from mpicoll._engine import progress
+from mpicoll import _settings as settings
+from mpicoll._engine import _native
+from mpicoll._engine._native import Operation
 from mpicoll._engine.call import Kind
+from mpicoll._engine.inner import failure_of
 from mpicoll._faults.cause import REBUILD, RECOVER, Cause
 from mpicoll._faults.control import Control
+from mpicoll._faults.watch import Watch
 from mpicoll.errors import GroupClosedError, TransportFailure, name_call, quote
-from mpicoll.transports.interface import Meeting
 
-_LISTEN_SECONDS = 5e-3
-_POLLS_TO_CATCH_UP = 64
-
-
-class _NoFastPath:
-    direct = busy = False
-    issued = 0
+_POLLS_TO_CATCH_UP = 32
+# MPI's error usually follows a death, which that rank's neighbours are about to announce.
+_EXPLANATION_SECONDS = 0.5
+# A look at all pending operations takes at most this share of the time, however many they are.
+_WATCH_SHARE = 1 / 20
 
 
-class Standing(ABC):
-    """`lock` guards everything here. It is held for one poll at a time, never across a wait."""
+class GroupState:
+    """`lock` guards everything here, and Python's programs. It is never held across a wait.
 
-    def __init__(
-        self, group: str, control: Control, meeting: Meeting, abort_transports: Callable[[], None]
-    ) -> None:
-        self.group = group
+    The methods that take it are for `engine.inside`, so that no signal handler can want it too.
+    """
+
+    def __init__(self, group: str, control: Control, abort_transports: Callable[[], None]) -> None:
+        self.group, self.control, self.engine = group, control, control.engine
         self.lock = Lock()
-        self.cause: Cause | None = None  # why the group broke
-        self.ended: str | None = None  # why it takes no more calls
-        self.abort_requested = False
-        self.is_forked = False
         self.is_forgiven = False  # broken, but all ranks have met again since
         self.abort_transports = abort_transports
-        self._control = control
-        self._meeting = meeting
-        self._fast_path = meeting.fast_path or _NoFastPath()
-        self._listen_at = 0.0
+        self._watch = Watch(group, control, settings.warn_after())
+        self._cause: Cause | None = None
+        self._manner = ""  # in which this rank left, if the group did not break
+        self._is_settled = False
+        self._watch_at = self._failed_at = 0.0
 
     @property
-    @abstractmethod
-    def is_idle(self) -> bool: ...
+    def timeout(self) -> float | None:
+        return self.engine.timeout or None
 
     @property
-    @abstractmethod
-    def _unfinished(self) -> int:
-        """How many of the collectives that were issued have yet to end."""
+    def cause(self) -> Cause | None:
+        """Why the group broke."""
+        if (error := self.engine.interruption) is not None:
+            self._cause = self._cause or self._cut_short(error)
+            self.engine.interruption = None
+        return self._cause
 
-    @abstractmethod
-    def advance(self) -> bool: ...
-
-    @abstractmethod
-    def _fail_pending(self) -> None: ...
+    @property
+    def ended(self) -> str | None:
+        """Why it takes no more calls."""
+        if not self.engine.is_halted:
+            return None
+        if self.engine.is_forked:
+            return (
+                f"it belongs to process {os.getppid()}, and this is a forked child. Return the "
+                "data to the parent and make the call there"
+            )
+        if cause := self.cause:
+            return f"it broke when {cause.text}. {RECOVER}"
+        return f"it is closed. {REBUILD}"
 
     @property
     def is_own(self) -> bool:
         """Whether the group broke by this rank's doing."""
-        return self.cause is not None and self.cause.is_fault_of(self._control.rank)
+        return self.cause is not None and self.cause.is_fault_of(self.control.rank)
 
-    @property
-    def issued(self) -> int:
-        return self._fast_path.issued
+    def refuse(self, kind: Kind, /) -> None:
+        if not self._is_settled and not self.engine.is_forked and not _native.is_inside():
+            self.engine.inside(self.tend)
+        ranks = self.cause.ranks if self.cause else ()
+        raise GroupClosedError(f"{name_call(str(kind), self.group)}: {self.ended}.", ranks)
 
-    def check_process(self, kind: Kind) -> None:
-        if self.is_forked:
-            self.check_open(kind)
-
-    def check_open(self, kind: Kind) -> None:
-        if self.ended is not None:
-            ranks = self.cause.ranks if self.cause else ()
-            raise GroupClosedError(f"{name_call(str(kind), self.group)}: {self.ended}.", ranks)
-
-    def listen(self) -> None:
+    def tend(self) -> None:
         with self.lock:
-            if self.ended is None and self.abort_requested:
-                self._break(self._aborted())
-            elif self in progress.open_runners:
-                # After its end too, since a long goodbye leaves only as MPI is polled.
-                self._listen_if_due(monotonic())
-                if self.ended is not None and self._control.is_flushed:
-                    progress.open_runners.pop(self, None)
+            self.control.poll()
+            if self.engine.is_halted:
+                self._settle()
+            elif (now := monotonic()) > self._watch_at and (pending := self.engine.pending()):
+                self._look_after(pending, now)
+                self._watch_at = now + min((monotonic() - now) / _WATCH_SHARE, 1.0)
 
-    def _listen_if_due(self, now: float) -> None:
-        if now > self._listen_at:
-            self._listen_at = now + _LISTEN_SECONDS
-            self._control.poll(self.issued)
+    def _look_after(self, pending: list[Operation], now: float) -> None:
+        try:
+            if self.engine.failure:
+                self._failed_at = self._failed_at or now
+                if self.engine.failure < 0 or now > self._failed_at + _EXPLANATION_SECONDS:
+                    raise failure_of(self.engine)
+            # One half of a sendrecv may have failed on the device while the other waits for it.
+            for task in (o.task for o in pending if o.task is not None and not o.number):
+                for work in task.works:
+                    if work.check is not None:
+                        work.check()
+        except (MemoryError, TransportFailure) as failure:
+            self.fail_transport(failure)
+            return
+        if not self._breaks_by_death(self._watch.vanished(pending[0], now)) and (
+            cause := self._watch.doom(pending, now)
+        ):
+            self._break(cause)
+
+    def vet(self, operation: Operation, /) -> None:
+        with self.lock:
+            if cause := self._watch.departure(operation):
+                self._break(cause)
+                raise self._error_for(operation, self.cause or cause)
+
+    def breaks_by_departure(self, operation: Operation) -> bool:
+        """For a holder of the lock."""
+        self.control.poll()
+        if cause := self._watch.departure(operation):
+            self._break(cause)
+        return self.engine.is_halted
 
     def heed_goodbyes(self) -> None:
         """Breaks the group now if another rank has, though no call is pending."""
         with self.lock:
-            if self.ended is None:
-                self._catch_up()
+            self._catch_up()
 
     def _catch_up(self) -> None:
         # MPI may take in one message a poll, and a goodbye comes behind its sender's others.
-        for _ in range(_POLLS_TO_CATCH_UP):
-            self._control.poll(self.issued)
-        causes = [bye.cause for bye in self._control.goodbyes.values() if bye.cause]
-        if causes and self.ended is None:
+        for _ in range(0 if self.engine.is_halted else _POLLS_TO_CATCH_UP):
+            self.control.poll()
+        if causes := [bye.cause for bye in self.control.goodbyes.values() if bye.cause]:
             self._break(causes[0])
 
     def _breaks_by_death(self, dead: set[int]) -> bool:
         if dead:
             self._catch_up()  # they may have said goodbye after all
-            if self.ended is None and (dead := dead - self._control.goodbyes.keys()):
+            if dead := dead - self.control.goodbyes.keys():
                 self._break(Cause.death_of(dead))
-        return self.ended is not None
-
-    def request_abort(self) -> None:
-        """For a signal handler, which cannot take the lock."""
-        self.abort_requested = True
-        self._fast_path.direct = False
-
-    def _aborted(self) -> Cause:
-        return Cause.fault_of(self._control.rank, "aborted the group")
+        return self.engine.is_halted
 
     def abort(self, error: BaseException | None = None) -> None:
-        """Breaks the group; with `error`, because that was raised on this rank."""
+        """Breaks the group; with `error`, because that was raised on this rank. A signal handler
+        may call this: the wait that it interrupted does the rest."""
+        deed = f"raised {quote(error)}" if error else "aborted the group"
+        cause = Cause.fault_of(self.control.rank, deed)
+        if _native.is_inside():
+            self._halt(cause)
+        elif not self.engine.is_halted:
+            self.engine.inside(self._locked_break, cause)
+
+    def _locked_break(self, cause: Cause) -> None:
         with self.lock:
-            if self.ended is None:
-                self._break(
-                    Cause.fault_of(self._control.rank, f"raised {quote(error)}")
-                    if error
-                    else self._aborted()
-                )
+            self._break(cause)
 
     def give_up(self, cause: Cause) -> None:
+        """Blames whoever broke the group or died first, if any did."""
         with self.lock:
-            if self.ended is None:
-                self._catch_up()
-            if self.ended is None and not self._breaks_by_death(self._control.roster.dead()):
+            self._catch_up()
+            if not self.engine.is_halted and not self._breaks_by_death(self.control.roster.dead()):
                 self._break(cause)
 
-    def interrupt(self, error: BaseException) -> None:
-        with self.lock:
-            self._crash(error)
+    def _cut_short(self, error: BaseException) -> Cause:
+        return Cause.fault_of(self.control.rank, f"was cut short in a call by {quote(error)}")
 
-    def _crash(self, error: BaseException) -> None:
-        if self.is_forked:  # what is pending is the parent's
-            return
-        if self.ended is None:
-            self._break(
-                Cause.fault_of(self._control.rank, f"was cut short in a call by {quote(error)}")
-            )
-        self._fail_pending()
+    def crash(self, error: BaseException) -> None:
+        """For a holder of the lock, as is `fail_transport`."""
+        self._break(self._cut_short(error))
 
-    def _transport_failed(self, failure: Exception) -> None:
+    def fail_transport(self, failure: Exception) -> None:
         # A peer's abort shows here as NCCL's error. Its goodbye came first, and has the cause.
         if isinstance(failure, TransportFailure):
             self._catch_up()
-        self._breaks_by_death(self._control.roster.dead())
-        self._crash(failure)
+        self._breaks_by_death(self.control.roster.dead())
+        self.crash(failure)
+
+    def _halt(self, cause: Cause) -> None:
+        if not self.engine.is_halted:
+            self._cause = cause
+            self.engine.halt()
 
     def _break(self, cause: Cause) -> None:
-        self.cause = cause
-        self._end(f"it broke when {cause.text}. {RECOVER}")
-        self._meeting.abandon()
-        self._meeting.release()
-        with suppress(MPI.Exception):
-            self._control.say_goodbye(self.issued - self._unfinished, cause, "failed")
-        self.abort_transports()
-        self._fail_pending()
+        self._halt(cause)
+        self._settle()
 
-    def _end(self, reason: str) -> None:
-        self.ended = reason
-        self._fast_path.direct = False
+    def _settle(self) -> None:
+        if self._is_settled:
+            return
+        cause = self.cause
+        # First, since an aborted kernel lets its peers' kernels end with garbage.
+        self.control.say_goodbye(cause, "failed" if cause else self._manner)
+        if cause is not None:
+            self.abort_transports()
+            for operation in self.engine.pending():
+                if operation.task is not None:
+                    operation.task.discard()
+                operation.end(None, self._error_for(operation, cause))
+        self._is_settled = True
+
+    def _error_for(self, operation: Operation, cause: Cause) -> Exception:
+        return cause.error(name_call(str(operation.kind), self.group), self.control.rank)
+
+    def close(self, manner: str) -> None:
+        """Waits for pending work."""
+        if not self.engine.is_halted:
+            self.engine.inside(_native.poll_until, lambda: self.close_if_idle(manner), None)
 
     def close_if_idle(self, manner: str) -> bool:
         with self.lock:
-            if self.ended is None and self.is_idle:
-                self._end(f"it is closed. {REBUILD}")
-                self._meeting.release()
-                self._control.say_goodbye(self.issued, None, manner)
-            return self.ended is not None
+            if not self.engine.is_halted:
+                self._manner = manner
+                self.engine.halt_if_idle()
+            if self.engine.is_halted:
+                self._settle()
+            return self._is_settled
 
-    def disown(self) -> None:
-        """In a forked child, which shares its parent's segment and must not touch MPI."""
-        self.lock = Lock()
-        self.is_forked = True
-        self._end(
-            f"it belongs to process {os.getppid()}, and this is a forked child. Return the data "
-            "to the parent and make the call there"
-        )
+    def cancel_unmatched_receives(self) -> None:
+        """At exit, nobody is left to read them."""
+        with self.lock:
+            for operation in self.engine.pending():
+                context = name_call(str(operation.kind), self.group)
+                error = GroupClosedError(f"{context}: the rank exited before a message came.")
+                operation.withdraw(error)

@@ -13,18 +13,25 @@ from threading import get_ident, main_thread
 from types import FrameType
 from typing import NamedTuple
 
-from mpicoll._trace.history import Recorder
+from mpicoll._engine.call import Kind
+from mpicoll._trace.history import History
 from mpicoll._weak import WeakKeys
 from mpicoll.errors import name_ranks, shorten
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _MOST_LINES = 6
-_SILENT = "no answer. It is stopped, holds the GIL, or runs MPI without threads"
+_SILENT = "no answer. It is stopped, or runs MPI without threads"
 
 
 class Whereabouts(NamedTuple):
     last_call: str
     place: str  # empty for a rank that is where it should be
+
+
+def held_up(entered: int, last: Kind | None) -> Whereabouts:
+    """For a rank whose engine has answered, but not its Python."""
+    call = "no call yet" if last is None else f"last call {last}, with {entered} collectives issued"
+    return Whereabouts(f"{call}; it is alive, but some thread holds the GIL", "")
 
 
 _informants: WeakKeys[Informant, None] = WeakKeys()
@@ -33,18 +40,18 @@ _informants: WeakKeys[Informant, None] = WeakKeys()
 class Informant:
     """Speaks for one group, from whichever thread reads the question."""
 
-    def __init__(self, group: str, recorder: Recorder) -> None:
-        self._group, self._recorder = group, recorder
+    def __init__(self, group: str, history: History) -> None:
+        self._group, self._history = group, history
         self._thread = get_ident()
         _informants.setdefault(self, None)
 
     def tell(self, *, is_late: bool) -> Whereabouts:
-        calls = self._recorder.history(1)
+        calls = self._history.last(1)
         last_call = f"last call {calls[0]}" if calls else "no call yet"
         if not is_late:
             return Whereabouts(last_call, "")
         for other in _informants.alive():
-            if other is not self and (pending := other._recorder.oldest_pending()):
+            if other is not self and (pending := other._history.oldest_pending()):
                 last_call += f"; on group {other._group!r}, {pending}"
                 break
         frames = sys._current_frames()

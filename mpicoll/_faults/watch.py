@@ -5,16 +5,16 @@ from __future__ import annotations
 import math
 from collections.abc import Collection
 from dataclasses import dataclass
-from weakref import ref
 
+from mpicoll._engine import _native
+from mpicoll._engine._native import Operation
+from mpicoll._engine.call import POINT_TO_POINT
 from mpicoll._faults.cause import Cause
-from mpicoll._faults.control import Control
+from mpicoll._faults.control import Control, Transfer
 from mpicoll._faults.late_ranks import Whereabouts, summarise
 from mpicoll.errors import logger, name_call, name_ranks
-from mpicoll.operation import Operation, Transfer
-from mpicoll.transports.interface import Meeting
 
-# How long ranks get to say where they are. Silence is not death: a rank may be holding the GIL.
+# How long ranks get to say where they are. Silence is not death: a rank may have no thread.
 _ROLL_CALL_SECONDS = 0.75
 # Low ranks ask first and the rest then keep quiet, so that a job warns once and asks once.
 _STAGGER_SECONDS = 0.05
@@ -28,19 +28,29 @@ _LATE_REMEDY = (
 _SLOW_REMEDY = "Check the network and the order of calls across groups, or raise group.timeout"
 
 
+_ALONE_REMEDY = "It is the only rank, so send before you wait"
+
+
+def _transfers(operation: Operation) -> list[Transfer]:
+    return list(map(Transfer._make, operation.transfers))
+
+
+def _awaited(operation: Operation) -> list[int]:
+    return [transfer.peer for transfer in _transfers(operation) if not transfer.finished]
+
+
 @dataclass
 class _RollCall:
-    operation: ref[Operation]  # weakly, as it holds arrays
+    operation: Operation
     number: int
     ends: float
     is_final: bool  # for the deadline, not the warning
 
 
 class Watch:
-    def __init__(self, group: str, control: Control, meeting: Meeting, warn_after: float) -> None:
+    def __init__(self, group: str, control: Control, warn_after: float) -> None:
         self._group = group
         self._control = control
-        self._meeting = meeting
         self._warn_after = warn_after
         self._stagger = _STAGGER_SECONDS * math.log2(control.rank + 1)
         self._roll_call: _RollCall | None = None
@@ -55,6 +65,17 @@ class Watch:
         self._pulse_at = now
         return self._control.roster.dead() - self._control.goodbyes.keys()
 
+    def doom(self, pending: list[Operation], now: float) -> Cause | None:
+        """The cause, if some pending operation can no longer finish. Warns of long waits."""
+        messages = [operation for operation in pending if operation.kind in POINT_TO_POINT]
+        cause = self._stranded_message(messages)
+        for operation in messages:
+            cause = cause or self._late_message(operation, messages, now)
+        if cause is None and (head := pending[0]).number:
+            overdue = (o for o in pending if o.number and o.timeout and now - o.started > o.timeout)
+            cause = self.departure(head) or self._late_collective(head, next(overdue, None), now)
+        return cause
+
     def departure(self, operation: Operation) -> Cause | None:
         """The cause, if a rank has left or failed without doing its part of the operation."""
         goodbyes = self._control.goodbyes
@@ -62,7 +83,8 @@ class Watch:
             gone = [peer for peer, bye in goodbyes.items() if bye.completed < operation.number]
         else:
             gone = [peer for peer, bye in goodbyes.items() if bye.cause is not None]
-            gone += (peer for t in operation.transfers for peer in self._stranding(t))
+            # Twice, as another thread may match a receive between the look at it and the count.
+            gone += goodbyes and self._stranders(operation) and self._stranders(operation)
         if not gone:
             return None
         first = goodbyes[next(peer for peer in goodbyes if peer in gone)]
@@ -77,7 +99,7 @@ class Watch:
             tuple(ranks),
         )
 
-    def stranded_message(self, operations: Collection[Operation], is_waiting: bool) -> Cause | None:
+    def _stranded_message(self, operations: Collection[Operation]) -> Cause | None:
         """The first departure among pending messages, once it would fail none that can finish."""
         goodbyes = self._control.goodbyes
         if not goodbyes:
@@ -86,50 +108,55 @@ class Watch:
         found = None
         for operation in operations:
             cause = self.departure(operation)
-            awaited = [t.peer for t in operation.transfers if not t.finished]
-            if cause is None and all(peer in goodbyes for peer in awaited):
+            awaited = _awaited(operation)
+            if cause is None and awaited and all(peer in goodbyes for peer in awaited):
                 return None  # its peers did their half before they left
             # Until this rank waits, it may yet read what the others sent, or send to itself.
-            if is_waiting or None not in awaited or not all_just_left:
+            if _native.is_waiting() or -1 not in awaited or not all_just_left:
                 found = found or cause
         return found
 
+    def _stranders(self, operation: Operation) -> list[int]:
+        return [peer for transfer in _transfers(operation) for peer in self._stranding(transfer)]
+
     def _stranding(self, transfer: Transfer) -> list[int]:
         control = self._control
-        if transfer.peer is not None:
+        if transfer.peer >= 0:
             return [transfer.peer] if control.strands(transfer.peer, transfer) else []
-        rank, tag, ledger = control.rank, transfer.tag, control.ledger
-        sent_to_itself = ledger.sent[rank][tag] > ledger.received[rank][tag]
-        if sent_to_itself or not all(control.strands(peer, transfer) for peer in control.peers):
+        sent, received = control.engine.counts(control.rank, transfer.tag)
+        if sent > received or not all(control.strands(peer, transfer) for peer in control.peers):
             return []
         return control.peers
 
-    def late_message(self, operation: Operation, now: float) -> Cause | None:
+    def _late_message(
+        self, operation: Operation, messages: list[Operation], now: float
+    ) -> Cause | None:
         """The cause, if a point-to-point call is past its deadline."""
         waited = now - operation.started
         expired = operation.timeout is not None and waited > operation.timeout
         if not expired and (operation.warned or waited < self._warn_after):
             return None
-        awaited = [transfer.peer for transfer in operation.transfers if not transfer.finished]
-        late = self._control.peers if None in awaited else [p for p in awaited if p is not None]
+        # What Python runs waits in its inner operations.
+        awaited = _awaited(operation) or [p for o in messages if o.is_inner for p in _awaited(o)]
+        late = (self._control.peers or [0]) if -1 in awaited else awaited
         if not expired:
             self._warn(operation, set(late), waited)
             return None
         roll_call = self._message_roll_call
-        asker = roll_call and roll_call.operation()
+        asker = roll_call and roll_call.operation
         if roll_call is None or not asker or asker.done:
             self._message_roll_call = self._ask(operation, now, is_final=True)
         elif asker is operation and self._is_over(roll_call, now):
             return self._timeout(operation, roll_call, set(late), "did not complete")
         return None
 
-    def late_collective(
+    def _late_collective(
         self, operation: Operation, expired: Operation | None, now: float
     ) -> Cause | None:
         """Watches the collective at the head of the queue. `expired` is any queued one that is
         past its deadline."""
         control, roll_call = self._control, self._roll_call
-        if roll_call is not None and roll_call.operation() is not operation:
+        if roll_call is not None and roll_call.operation is not operation:
             roll_call = self._roll_call = None
         if expired is not None:
             if roll_call is None or not roll_call.is_final:
@@ -155,18 +182,21 @@ class Watch:
 
     def _ask(self, operation: Operation, now: float, *, is_final: bool) -> _RollCall:
         self._control.ask(operation.number)
-        return _RollCall(ref(operation), operation.number, now + _ROLL_CALL_SECONDS, is_final)
+        return _RollCall(operation, operation.number, now + _ROLL_CALL_SECONDS, is_final)
 
     def _is_over(self, roll_call: _RollCall, now: float) -> bool:
         answers = self._control.answers[roll_call.number]
-        return now > roll_call.ends or self._control.present <= answers.keys()
+        return now > roll_call.ends or self._control.present <= {
+            p for p, a in answers.items() if not a.is_bare
+        }
 
     def _late(self, roll_call: _RollCall) -> list[int]:
         """The ranks that are seen to be behind, or else not known to have entered the call."""
         control, number = self._control, roll_call.number
         reached = {peer: answer.entered for peer, answer in control.answers[number].items()}
         reached.update((peer, bye.completed) for peer, bye in control.goodbyes.items())
-        return self._meeting.behind() or [p for p in control.peers if reached.get(p, 0) < number]
+        behind = list(filter(control.engine.is_behind, control.peers))
+        return behind or [p for p in control.peers if reached.get(p, 0) < number]
 
     def _details(self, roll_call: _RollCall, late: Collection[int]) -> str:
         control = self._control
@@ -181,7 +211,9 @@ class Watch:
     ) -> Cause:
         limit = f"{operation.kind} within {operation.timeout:g} s"
         text, remedy = f"{name_ranks(late)} {failing} {limit}", _LATE_REMEDY
-        if not late:
+        if not self._control.peers:
+            remedy = _ALONE_REMEDY
+        elif not late:
             text, remedy = f"no rank is missing, but they did not finish {limit}", _SLOW_REMEDY
         return Cause(text, remedy, tuple(late), True, details=self._details(roll_call, late))
 

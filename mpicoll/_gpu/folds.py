@@ -1,14 +1,8 @@
-"""Reduction arithmetic, on NumPy's arrays or CuPy's.
-
-MPI's and NCCL's own ops drop NaN and lack several dtypes, and MPI's need not give every rank the
-same bits.
-"""
+"""Reduction arithmetic on CuPy's arrays, for what NCCL lacks or would get wrong."""
 
 from __future__ import annotations
 
-import contextvars
-from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -27,28 +21,6 @@ UFUNCS: dict[str, np.ufunc] = {
     "xor": np.bitwise_xor,
 }
 
-with np.errstate(all="ignore"):
-    _QUIET = contextvars.copy_context()
-# From NumPy 2 the error state is a context variable, and entering a context is ten times cheaper.
-_HAS_CONTEXT = int(np.__version__.split(".")[0]) >= 2
-
-
-def quietly(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-    """Overflow and NaN are results here, whatever np.seterr and the warning filters say."""
-    if _HAS_CONTEXT:
-        return _QUIET.copy().run(function, *arguments, **options)
-    with np.errstate(all="ignore"):
-        return function(*arguments, **options)
-
-
-def bound_quietly(
-    function: Callable[..., Any], *arguments: Any, **options: Any
-) -> Callable[[], Any]:
-    """`quietly` with no Python left in it, for one caller at a time to repeat."""
-    if _HAS_CONTEXT:
-        return partial(_QUIET.copy().run, function, *arguments, **options)
-    return partial(quietly, function, *arguments, **options)
-
 
 class Fold:
     """One op on one element type, over flat arrays. 16-bit floats accumulate in float32."""
@@ -61,27 +33,22 @@ class Fold:
         self.accumulated: np.dtype[Any] = np.dtype("float32") if self.widens else self.stored
         self.is_mean = op == "mean"
         self.ufunc = getattr(library, UFUNCS[op].__name__)
-        # A complex product is fused on some processors and not on others.
-        self.is_repeatable = not (op == "prod" and self.stored.kind == "c")
-
-    def flat(self, buffer: Buffer) -> Buffer:
-        return np.ndarray(buffer.size, self.stored, buffer)
 
     def widen(self, values: Buffer) -> Buffer:
         """The values as accumulators: a new array if the dtype differs, else the same one."""
         if self._is_bfloat16:
             return (values.astype(np.uint32) << 16).view(np.float32)
         if self.widens:
-            return quietly(values.astype, np.float32)
+            return values.astype(np.float32)
         return values
 
     def combine(self, left: Buffer, right: Buffer, out: Buffer) -> None:
-        quietly(self.ufunc, left, right, out=out)
+        self.ufunc(left, right, out=out)
 
     def average(self, totals: Buffer, count: int) -> None:
         if self.is_mean:
             reals = totals.view(self.accumulated.char.lower())
-            quietly(self._library.divide, reals, count, reals)
+            self._library.divide(reals, count, reals)
 
     def store(self, totals: Buffer, out: Buffer) -> None:
         if self._is_bfloat16:
@@ -89,7 +56,7 @@ class Fold:
             nearest_even = bits + (bits >> 16 & 1) + 0x7FFF
             out[:] = library.where(library.isnan(totals), bits | 0x400000, nearest_even) >> 16
         elif self.widens:
-            quietly(self._library.copyto, out, totals)
+            self._library.copyto(out, totals)
         elif totals is not out:
             out[:] = totals
 
@@ -99,6 +66,6 @@ def _fold_named(name: str, op: str, library: Any) -> Fold:
     return Fold(name, op, library)
 
 
-def fold_for(element: Element, op: str | None, library: Any = np) -> Fold:
+def fold_for(element: Element, op: str | None, library: Any) -> Fold:
     assert op is not None
     return _fold_named(element.name, op, library)

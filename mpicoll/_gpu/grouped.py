@@ -1,4 +1,4 @@
-"""The collectives that are nothing but grouped send/recv, written once for every transport.
+"""The collectives that are nothing but grouped send/recv, written once for NCCL and its fallback.
 
 All buffers are flat bytes. Pieces may differ in length, so these serve the `v` calls as well.
 """
@@ -12,8 +12,9 @@ from typing import Any, TypeAlias
 from mpicoll._arrays.buffers import Buffer, as_bytes
 from mpicoll._arrays.overlap import may_overlap
 from mpicoll._engine.call import ALLGATHER, GATHER, SCATTER
-from mpicoll.step import Program, Step
-from mpicoll.transports.interface import Messages, Transport
+from mpicoll._engine.inner import Messages, Program
+from mpicoll._gpu.step import Step
+from mpicoll._gpu.transport import Transport
 
 # By rank: a list of buffers, or one buffer with a row for each.
 Pieces: TypeAlias = Any

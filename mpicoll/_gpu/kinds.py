@@ -7,12 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from mpicoll._arrays.dtypes import BFLOAT16_BITS, REDUCIBLE, Element, numpy_dtype
-from mpicoll._gpu.buffers import DeviceBuffer
+from mpicoll._arrays.device_buffer import DeviceBuffer
+from mpicoll._arrays.dtypes import Element, numpy_dtype
+from mpicoll._arrays.tensors import TORCH as TORCH
+from mpicoll._arrays.tensors import plain_tensor
 from mpicoll._gpu.device import DeviceChoice, NoGpu, portable_stream
 from mpicoll._gpu.work import DeviceWork
 
-CUPY, TORCH = "cupy", "torch"
+CUPY = "cupy"
 _DLPACK_CUDA = (2, 13)  # device and managed memory
 
 
@@ -107,37 +109,6 @@ def describe(
     work.held.append(value)
     work.depend_on(stream)
     return buffer
-
-
-def plain_tensor(tensor: Any, name: str, *, writes: bool) -> tuple[Any, np.dtype[Any]]:
-    """A tensor, on any device, whose memory holds this one's values; and their dtype."""
-    type_name = str(tensor.dtype).removeprefix("torch.")
-    if tensor.is_nested:
-        raise TypeError(f"{name} is a nested tensor. Pass one of its parts, or pad it")
-    if tensor.layout != sys.modules[TORCH].strided:
-        raise TypeError(f"{name} is a {tensor.layout} tensor. Pass a dense one: {name}.to_dense()")
-    if type_name not in REDUCIBLE:
-        raise TypeError(
-            f"{name} is a tensor of {tensor.dtype}. Pass one of a dtype that NumPy has, or "
-            "bfloat16; to move any other, pass its .view(torch.uint8)"
-        )
-    if tensor.numel() and not _has_memory(tensor):
-        raise TypeError(
-            f"{name} is a {type(tensor).__name__} with no memory of its own. Pass the plain tensor "
-            "that holds its values, such as a DTensor's to_local(), and not from inside torch.func"
-        )
-    if tensor.is_conj() or tensor.is_neg():
-        if writes:
-            raise ValueError(f"{name} is a lazily conjugated or negated view. Pass a plain tensor")
-        tensor = tensor.detach().resolve_conj().resolve_neg()
-    return tensor, BFLOAT16_BITS if type_name == "bfloat16" else np.dtype(type_name)
-
-
-def _has_memory(tensor: Any) -> bool:
-    try:
-        return bool(tensor.untyped_storage().data_ptr())
-    except RuntimeError:
-        return False
 
 
 def _describe_tensor(

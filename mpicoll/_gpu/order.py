@@ -18,11 +18,12 @@ def join(entry: object) -> None:
         queue[entry] = False
 
 
-def join_if_empty(entry: object, *, is_transfer: bool = False) -> bool:
+def join_if_empty(entry: object) -> bool:
+    """For a point-to-point transfer."""
     with _lock:
         if queue:
             return False
-        queue[entry] = is_transfer
+        queue[entry] = True
         return True
 
 

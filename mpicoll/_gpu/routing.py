@@ -4,18 +4,17 @@ from __future__ import annotations
 
 from typing import Any
 
-from mpicoll._calls.arguments import Arrays
+from mpicoll._engine._native import DEVICE, HOST, IN_PLACE
+from mpicoll._engine.inner import Inner, Program
 from mpicoll._gpu import order
+from mpicoll._gpu.awareness import is_cuda_aware
 from mpicoll._gpu.device import DeviceChoice
 from mpicoll._gpu.nccl.connection import Connection, Party, connect
 from mpicoll._gpu.nccl.transport import NcclTransport
 from mpicoll._gpu.staged import StagedTransport
+from mpicoll._gpu.transport import Transport
 from mpicoll._gpu.work import DeviceWork
 from mpicoll.errors import CollectiveError, Refusal, Unavailable, warn_once
-from mpicoll.step import HOST, IN_PLACE, Program
-from mpicoll.transports.interface import Transport
-from mpicoll.transports.mpi.awareness import is_cuda_aware
-from mpicoll.transports.mpi.transport import MpiTransport
 
 
 class Router:
@@ -24,13 +23,13 @@ class Router:
     def __init__(
         self,
         group: str,
-        host: MpiTransport,
+        inner: Inner,
         choice: DeviceChoice,
         policy: str,
         world_ranks: tuple[int, ...],
     ) -> None:
         self._world_ranks = world_ranks
-        self.host, self.choice = host, choice
+        self.inner, self.choice = inner, choice
         self.connection: Connection | None = None
         self.has_tried = False
         self._group, self._policy = group, policy
@@ -38,29 +37,28 @@ class Router:
         self._cuda_aware = False  # on every rank
         self._pairs: dict[int, Connection | None] = {}
 
-    def for_collective(self, arrays: Arrays | None, flags: int) -> Program[Transport]:
-        """`flags` are those of all ranks. It is this call's turn, if it has GPU arrays here."""
-        work = None if arrays is None else arrays.work
-        if not flags & HOST:
+    def for_collective(
+        self, work: DeviceWork | None, on_device: bool, met: int
+    ) -> Program[Transport]:
+        """`met` has the flags of all ranks. It is this call's turn, if it has GPU arrays here."""
+        if met & (HOST | DEVICE) == DEVICE:
             yield from self.connect()
             if self.connection is not None and work is not None:
-                any_in_place = bool(flags & IN_PLACE)
-                return NcclTransport(self.host, self.connection, work, any_in_place=any_in_place)
-        if work is not None:
-            order.leave(work.turn)
-        return self.staged(arrays)
+                any_in_place = bool(met & IN_PLACE)
+                return NcclTransport(self.inner, self.connection, work, any_in_place=any_in_place)
+        order.leave(work)
+        return self.staged(work if on_device else None)
 
-    def staged(self, arrays: Arrays | None) -> StagedTransport:
-        work = arrays.work if arrays is not None and arrays.on_device else None
-        return StagedTransport(self.host, work, cuda_aware=self._cuda_aware)
+    def staged(self, work: DeviceWork | None) -> StagedTransport:
+        return StagedTransport(self.inner, work, cuda_aware=self._cuda_aware)
 
     def connect(self) -> Program[None]:
         if not self.has_tried:
-            link = self.host.link
-            allgather = link.allgather_objects
-            self._cuda_aware = all((yield from allgather(is_cuda_aware())))
+            inner = self.inner
+            allgather = inner.allgather_objects
+            self._cuda_aware = inner.size > 1 and all((yield from allgather(is_cuda_aware())))
             if self._policy != "mpi":
-                party = Party(list(range(link.size)), link.rank, allgather)
+                party = Party(list(range(inner.size)), inner.rank, allgather)
                 self.connection = yield from self._connect(party)
             self.has_tried = True
         if self._policy == "nccl" and self.connection is None and self._problem is not None:
@@ -85,23 +83,23 @@ class Router:
         among the two ranks' other launches, so it takes a turn at which both have nothing running.
         The lower rank of the job takes its turn first; so a ring of them cannot deadlock.
         """
-        link = self.host.link
-        is_first = self._world_ranks[link.rank] < self._world_ranks[peer]
-        if not is_first and not (yield from link.receive_object(peer, tag)):
+        inner = self.inner
+        is_first = self._world_ranks[inner.rank] < self._world_ranks[peer]
+        if not is_first and not (yield from inner.receive_object(peer, tag)):
             return None
         has_turn = yield from self._take_turn(work)
         if is_first:
-            yield from link.send_object(has_turn, peer, tag)
+            yield from inner.send_object(has_turn, peer, tag)
             if not has_turn:
                 return None
 
         def allgather(value: Any) -> Program[list[Any]]:
             if is_first:
-                theirs = yield from link.receive_object(peer, tag)
-                yield from link.send_object(value, peer, tag)
+                theirs = yield from inner.receive_object(peer, tag)
+                yield from inner.send_object(value, peer, tag)
                 return [value, theirs]
-            yield from link.send_object(value, peer, tag)
-            return [(yield from link.receive_object(peer, tag)), value]
+            yield from inner.send_object(value, peer, tag)
+            return [(yield from inner.receive_object(peer, tag)), value]
 
         turns, connected = zip(
             *(yield from allgather((has_turn, bool(self.connection)))), strict=True
@@ -111,7 +109,7 @@ class Router:
             connection = self.connection
         elif all(turns):
             if peer not in self._pairs:
-                members = [link.rank, peer] if is_first else [peer, link.rank]
+                members = [inner.rank, peer] if is_first else [peer, inner.rank]
                 self._pairs[peer] = yield from self._connect(
                     Party(members, int(not is_first), allgather)
                 )
@@ -119,7 +117,7 @@ class Router:
         if connection is None:
             order.leave(work)
             return None
-        return NcclTransport(self.host, connection, work, any_in_place=False)
+        return NcclTransport(self.inner, connection, work, any_in_place=False)
 
     def _take_turn(self, work: DeviceWork) -> Program[bool]:
         if self._policy == "mpi" or (self.has_tried and self.connection is None):
@@ -127,7 +125,7 @@ class Router:
         gpu = work.gpu
         # A collective that has yet to meet may be waiting for this very message.
         while not order.has_collectives():
-            if gpu.is_nccl_idle() and order.join_if_empty(work, is_transfer=True):
+            if gpu.is_nccl_idle() and order.join_if_empty(work):
                 if gpu.is_nccl_idle():
                     return True
                 order.leave(work)

@@ -1,4 +1,4 @@
-"""The fallback for GPU arrays: over MPI, a chunk at a time through pinned memory.
+"""The fallback for GPU arrays: over the host's links, a chunk at a time through pinned memory.
 
 While one chunk travels, the next is being fetched from the GPU and the last written back. Ranks
 with host arrays take part in the same way, and never touch CUDA.
@@ -6,25 +6,35 @@ with host arrays take part in the same way, and never touch CUDA.
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from mpi4py import MPI
 
 from mpicoll._arrays.buffers import Buffer, HostBuffer, address, as_bytes
-from mpicoll._engine.call import BROADCAST, REDUCE_SCATTER, REDUCTIONS
+from mpicoll._arrays.device_buffer import DeviceBuffer
+from mpicoll._engine import tags
+from mpicoll._engine.call import BROADCAST, REDUCE_SCATTER, REDUCTIONS, Call
+from mpicoll._engine.inner import Inner, Messages, Program
 from mpicoll._gpu import grouped
-from mpicoll._gpu.buffers import DeviceBuffer
+from mpicoll._gpu.step import Step
+from mpicoll._gpu.transport import Transport
 from mpicoll._gpu.work import DeviceWork
-from mpicoll.step import Program, Step
-from mpicoll.transports.interface import Messages, Transport
-from mpicoll.transports.mpi.link import TRANSFER_TAG, keep_for_ever
-from mpicoll.transports.mpi.transport import MpiTransport
 
 CHUNK_BYTES = 2 << 20
 _SHORTEST_CHUNK = 4 << 10
-_at_address = MPI.buffer.fromaddress
+# Of all of a wave's messages together, and the bounds for one.
+_WAVE_BYTES, _SHORTEST_WAVE, _LONGEST_WAVE = 16 << 20, 64 << 10, 4 << 20
+
+
+def _at_address(pointer: int, length: int) -> Any:
+    return (ctypes.c_char * length).from_address(pointer)
+
+
+def _keep_for_ever(*objects: object) -> None:
+    """Through interpreter shutdown too, which comes before MPI_Finalize."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(objects))
 
 
 class Round(NamedTuple):
@@ -37,9 +47,9 @@ class Round(NamedTuple):
 class StagedTransport(Transport):
     """Serves one call. `work` is None on a rank with host arrays only."""
 
-    def __init__(self, host: MpiTransport, work: DeviceWork | None, *, cuda_aware: bool) -> None:
-        self.rank, self.size, self.peers = host.rank, host.size, host.peers
-        self._host, self._work, self._cuda_aware = host, work, cuda_aware
+    def __init__(self, inner: Inner, work: DeviceWork | None, *, cuda_aware: bool) -> None:
+        super().__init__(inner.rank, inner.size)
+        self._inner, self._work, self._cuda_aware = inner, work, cuda_aware
         self._stages: dict[tuple[str, int], HostBuffer] = {}
         if work is not None:
             # A stream of its own, so that no other call's wait holds up its copies.
@@ -54,10 +64,10 @@ class StagedTransport(Transport):
         copy: tuple[Buffer, Buffer] | None = None,
         *,
         in_place: bool = False,
-        tag: int = TRANSFER_TAG,
+        tag: int = tags.TRANSFER,
     ) -> Program[None]:
-        """Cuts a point-to-point message as the host transport at its other end would."""
-        link, wave = self._host.link, self._host.short_wave
+        inner = self._inner
+        wave = min(max(_WAVE_BYTES // (self.size - 1 or 1), _SHORTEST_WAVE), _LONGEST_WAVE)
         longest = max([len(data) for _, data in (*sends, *receives)], default=0)
 
         def parts(messages: Messages, index: int) -> Messages:
@@ -70,7 +80,7 @@ class StagedTransport(Transport):
             outgoing, incoming = parts(sends, index), parts(receives, index)
 
             def transfer(outbox: HostBuffer, inbox: HostBuffer) -> Program[None]:
-                return link.trade(_laid_over(outgoing, outbox), _laid_over(incoming, inbox), tag)
+                return inner.trade(_laid_over(outgoing, outbox), _laid_over(incoming, inbox), tag)
 
             return Round([data for _, data in outgoing], [data for _, data in incoming], transfer)
 
@@ -82,16 +92,16 @@ class StagedTransport(Transport):
             yield from self._wait(work.gpu.mark(work.gpu.nccl_stream.ptr))
             try:
                 for index in range(count):
-                    yield from link.trade(
+                    yield from inner.trade(
                         _raw(parts(sends, index)), _raw(parts(receives, index)), tag
                     )
             except BaseException:
-                keep_for_ever(*work.held)  # a bare address does not hold its memory
+                _keep_for_ever(*work.held)  # a bare address does not hold its memory
                 raise
         else:
             yield from self._pipeline(count, round_at)
         if copy is not None:
-            yield from self._copy_own(*copy)
+            yield from self.copy_own(*copy)
 
     def move(self, step: Step) -> Program[None]:
         if step.movement is BROADCAST or step.movement in REDUCTIONS:
@@ -112,22 +122,20 @@ class StagedTransport(Transport):
             part = slice(index * chunk, (index + 1) * chunk)
 
             def transfer(outbox: HostBuffer, inbox: HostBuffer) -> Program[None]:
-                on_host = Step(step.kind, step.movement, step.root, step.label, step.spec)
-                on_host.op, on_host.block = step.op, min(chunk, step.block - part.start)
-                on_host.source = outbox.view(dtype) if len(rows) else None
-                on_host.target = (
-                    outbox if is_broadcast_root else inbox.view(dtype) if targets else None
-                )
-                return self._host.move(on_host)
+                source = outbox.view(dtype) if len(rows) else None
+                if source is not None and step.movement is REDUCE_SCATTER:
+                    source = source.reshape(pieces, -1)
+                target = outbox if is_broadcast_root else inbox.view(dtype) if targets else None
+                return self._inner.run(Call(step.movement, source, target, step.op, step.root))
 
             outgoing = [rows[row][part] for row in range(len(rows))]
             return Round(outgoing, [target[part] for target in targets], transfer)
 
         yield from self._pipeline(-(-step.block // chunk), round_at)
         if is_broadcast_root:
-            yield from self._copy_own(as_bytes(step.target), as_bytes(step.source))
+            yield from self.copy_own(as_bytes(step.target), as_bytes(step.source))
 
-    def _copy_own(self, target: Buffer, source: Buffer) -> Program[None]:
+    def copy_own(self, target: Buffer, source: Buffer) -> Program[None]:
         self.copy(target, source)
         if type(target) is not DeviceBuffer:  # the host may read it as soon as this returns
             yield from self._wait(self._mark())

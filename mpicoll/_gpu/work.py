@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from mpicoll._arrays.device_buffer import DeviceBuffer
 from mpicoll._gpu import order
-from mpicoll._gpu.buffers import DeviceBuffer
 from mpicoll._gpu.device import DeviceChoice, Gpu
 from mpicoll.errors import TransportFailure
 
@@ -30,7 +30,6 @@ class DeviceWork:
         self.stream: int | None = None  # where the transport's work went
         self.streams_of: dict[str, Any] = {}  # each library's current stream, at the call
         self.foreign_streams: set[int] = set()  # named by other libraries' arrays
-        self.turn: object = self  # its entry in the launch order
         self.deadline: float | None = None
         self.call = ""
         self.check: Callable[[], None] | None = None  # raises if the transport has failed
@@ -84,7 +83,7 @@ class DeviceWork:
         """All is launched. True if the device has some of it to do."""
         if self.stream is not None and self._completion is None:
             self._completion = self.gpu.mark(self.stream)
-        order.leave(self.turn)
+        order.leave(self)
         return self._completion is not None
 
     def is_complete(self) -> bool:
@@ -108,7 +107,7 @@ class DeviceWork:
                 self.seal()
             finally:
                 _undrained.add(self)
-                order.leave(self.turn)
+                order.leave(self)
             _undrained.difference_update([w for w in _undrained.copy() if w.is_complete()])
             limit = time.monotonic() + _DRAIN_SECONDS / max(len(_undrained), 1) ** 2
             while time.monotonic() < limit:

@@ -1,33 +1,34 @@
-"""Builds what a group stands on: its communicators, its place on the node, its meeting."""
+"""Builds what a group stands on: its communicators, its place on the node, its engine."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import starmap
 from threading import Thread
 from typing import TypeVar
 
 from mpi4py import MPI
 
-from mpicoll._engine import progress
+from mpicoll._engine import _native, progress, tags
+from mpicoll._engine.call import BARRIER, Call
+from mpicoll._engine.inner import Inner, Program
+from mpicoll._engine.link import Lane, Link
 from mpicoll._faults.members import Roster
+from mpicoll._groups import segment
 from mpicoll._launch.processes import this_process
 from mpicoll.errors import (
     CollectiveError,
     CollectiveTimeout,
     MismatchError,
+    TransportFailure,
     Unavailable,
     name_call,
     name_ranks,
     warn_once,
 )
-from mpicoll.step import Program
-from mpicoll.transports.interface import Meeting
-from mpicoll.transports.mpi.lane import Lane
-from mpicoll.transports.mpi.link import Link
-from mpicoll.transports.mpi.meeting import MpiMeeting
-from mpicoll.transports.shm import segment
 
 T = TypeVar("T")
 
@@ -43,15 +44,17 @@ class Footing:
     link: Link
     control_link: Link
     public_comm: MPI.Intracomm | None  # on a lane, None until it is asked for
-    meeting: Meeting
+    engine: _native.Engine
     roster: Roster
     transports: frozenset[str]  # every option that some rank asked for
+    transport: str = "mpi"  # what carries host arrays
 
     @property
     def gpu_policy(self) -> str:
         return next((name for name in ("nccl", "mpi") if name in self.transports), "auto")
 
     def free(self, *, may_hold_messages: bool) -> None:
+        self.engine.close()
         if self.public_comm is not None:
             self.public_comm.free()
         if not isinstance(self.link, Lane):
@@ -64,7 +67,7 @@ class Footing:
 def drive(
     program: Program[T], timeout: float | None, is_hopeless: Callable[[], bool] = bool
 ) -> T | None:
-    """Runs a program that belongs to no group's schedule. None if it was given up."""
+    """Runs a program that belongs to no call. None if it was given up."""
     outcome: list[T] = []
 
     def finished() -> bool:
@@ -83,8 +86,11 @@ def drive(
 
 def build(comm: MPI.Intracomm, name: str, transport: str, timeout: float | None) -> Footing:
     context = name_call("set-up", name)
-    if footing := drive(_build(comm, context, transport), timeout):
-        return footing
+    try:
+        if footing := drive(_build(comm, context, transport), timeout):
+            return footing
+    except TransportFailure as failure:
+        raise CollectiveError(f"{context}: {failure}.") from None
     raise CollectiveTimeout(
         f"{context}: not every rank arrived within {timeout:g} s. All of them have to call init or "
         "from_mpi, in the same order.",
@@ -94,7 +100,11 @@ def build(comm: MPI.Intracomm, name: str, transport: str, timeout: float | None)
 
 def build_comm(parent: Footing, members: Sequence[int]) -> Program[MPI.Intracomm]:
     # A rank that failed in the call before never gets here, so none blocks in MPI waiting for it.
-    yield from parent.link.await_members(members)
+    engine = _native.Engine(parent.link.address(members, tags.READY), None, 0)
+    try:
+        yield from Inner(engine).run(Call(BARRIER))
+    finally:
+        engine.close()
     if MPI.Query_thread() < MPI.THREAD_MULTIPLE:
         return parent.link.create_comm(members)
     # If a member dies now, MPI never returns. Then only that thread is lost.
@@ -116,20 +126,41 @@ def build_comm(parent: Footing, members: Sequence[int]) -> Program[MPI.Intracomm
 
 def build_part(parent: Footing, members: Sequence[int], name: str) -> Program[Footing]:
     comm = yield from build_comm(parent, members)
-    roster = parent.roster.among(members)
-    return (yield from _complete(comm, roster, parent.transports, name_call("set-up", name)))
+    footing = yield from _footing_on(comm, parent.roster.among(members), parent.transports)
+    with _freed_on_failure(footing):
+        yield from _choose_link(footing, name_call("set-up", name))
+    return footing
 
 
 def build_on_lane(
     lane: Lane, roster: Roster, transports: frozenset[str], name: str
 ) -> Program[Footing]:
-    meeting = yield from _meeting(lane, roster, transports, name_call("shrink", name))
-    return Footing(lane, lane, None, meeting, roster, transports)
+    footing = Footing(lane, lane, None, _engine_on(lane, lane), roster, transports)
+    with _freed_on_failure(footing):
+        yield from _choose_link(footing, name_call("shrink", name))
+    return footing
+
+
+def _engine_on(link: Link, control: Link) -> _native.Engine:
+    return _native.Engine(link.address(), control.address(), tags.CONTROL)
+
+
+@contextmanager
+def _freed_on_failure(footing: Footing) -> Iterator[None]:
+    try:
+        yield
+    except CollectiveError:  # which all ranks raise in step
+        footing.free(may_hold_messages=False)
+        raise
+    except BaseException:
+        footing.engine.close()
+        raise
 
 
 def _copy(comm: MPI.Intracomm) -> Program[MPI.Intracomm]:
     if comm.handle not in _unfinished_copies:
-        _unfinished_copies[comm.handle] = comm.Idup()
+        # No bytecode runs between MPI's return and the dict, so no signal can lose the request.
+        _unfinished_copies.update(zip([comm.handle], starmap(comm.Idup, [()]), strict=True))
     copy, request = _unfinished_copies[comm.handle]
     while not request.Test():
         yield False
@@ -146,52 +177,49 @@ def _ranks_in(outer: MPI.Intracomm, inner: MPI.Comm) -> tuple[int, ...]:
     return ranks
 
 
+def _footing_on(
+    comm: MPI.Intracomm, roster: Roster, transports: frozenset[str]
+) -> Program[Footing]:
+    link, control, public = Link(comm), Link((yield from _copy(comm))), (yield from _copy(comm))
+    return Footing(link, control, public, _engine_on(link, control), roster, transports)
+
+
 def _build(parent: MPI.Intracomm, context: str, transport: str) -> Program[Footing]:
     comm = yield from _copy(parent)
-    offers = yield from Link(comm).allgather_objects((transport, this_process()))
-    asked, processes = zip(*offers, strict=True)
-    against_mpi = [rank for rank, transport in enumerate(asked) if transport in ("shm", "nccl")]
-    if "mpi" in asked and against_mpi:
-        comm.Free()
-        raise MismatchError(
-            f'{context}: some ranks asked for transport "mpi", but not {name_ranks(against_mpi)}. '
-            "Pass the same transport, and set MPICOLL_TRANSPORT alike, on every rank.",
-            against_mpi,
-        )
-    # All ranks are here now, so the one call without a nonblocking form cannot wait long.
-    node = comm.Split_type(MPI.COMM_TYPE_SHARED, key=comm.rank)
-    on_node = {rank: processes[rank] for rank in _ranks_in(comm, node)}
-    node.Free()
-    roster = Roster(comm.rank, _ranks_in(MPI.COMM_WORLD, comm), on_node)
-    return (yield from _complete(comm, roster, frozenset(asked), context))
+    roster = Roster(comm.rank, _ranks_in(MPI.COMM_WORLD, comm), {})
+    footing = yield from _footing_on(comm, roster, frozenset())
+    with _freed_on_failure(footing):
+        offers = yield from Inner(footing.engine).allgather_objects((transport, this_process()))
+        asked, processes = zip(*offers, strict=True)
+        against_mpi = [rank for rank, wish in enumerate(asked) if wish in ("shm", "nccl")]
+        if "mpi" in asked and against_mpi:
+            raise MismatchError(
+                f'{context}: some ranks asked for transport "mpi", but not '
+                f"{name_ranks(against_mpi)}. Pass the same transport, and set MPICOLL_TRANSPORT "
+                "alike, on every rank.",
+                against_mpi,
+            )
+        # All ranks are here now, so the one call without a nonblocking form cannot wait long.
+        node = comm.Split_type(MPI.COMM_TYPE_SHARED, key=comm.rank)
+        roster.on_node.update({rank: processes[rank] for rank in _ranks_in(comm, node)})
+        node.Free()
+        footing.transports = frozenset(asked)
+        yield from _choose_link(footing, context)
+    return footing
 
 
-def _complete(
-    comm: MPI.Intracomm, roster: Roster, transports: frozenset[str], context: str
-) -> Program[Footing]:
-    link = Link(comm)
-    try:
-        meeting = yield from _meeting(link, roster, transports, context)
-    except CollectiveError:
-        comm.Free()
-        raise
-    control, public = (yield from _copy(comm)), (yield from _copy(comm))
-    return Footing(link, Link(control), public, meeting, roster, transports)
-
-
-def _meeting(
-    link: Link, roster: Roster, transports: frozenset[str], context: str
-) -> Program[Meeting]:
-    insisting, spans_nodes = "shm" in transports, len(roster.on_node) < link.size
+def _choose_link(footing: Footing, context: str) -> Program[None]:
+    link, transports = footing.link, footing.transports
+    insisting, spans_nodes = "shm" in transports, len(footing.roster.on_node) < link.size
     if "mpi" in transports or (spans_nodes and not insisting):
-        return MpiMeeting(link)
+        return
     try:
         if spans_nodes:
             raise Unavailable('the group spans nodes. Use transport="auto"')
-        return (yield from segment.open_meeting(link))
+        yield from segment.share_memory(footing.engine)
+        footing.transport = "shm"
     except Unavailable as reason:
         if insisting:
             raise CollectiveError(f'{context}: transport "shm" is unavailable: {reason}.') from None
         if link.rank == 0 and link.size > 1:
             warn_once(f"mpicoll: using MPI, which is slower than shared memory: {reason}.")
-        return MpiMeeting(link)

@@ -6,19 +6,20 @@ import math
 import os
 import sys
 import time
-from threading import Lock, get_ident
+from threading import Lock
 
 from mpi4py import MPI
 
 from mpicoll import _settings as settings
-from mpicoll._engine import progress
+from mpicoll._engine import _native, progress
+from mpicoll._engine.link import Link
+from mpicoll._faults.group_state import GroupState
 from mpicoll._faults.members import lost_ranks
 from mpicoll._gpu.nccl.connection import finish_aborts
 from mpicoll._groups.member import Member
 from mpicoll._launch import exits
 from mpicoll._launch.resilience import is_resilient
 from mpicoll.errors import CollectiveError, logger, name_ranks
-from mpicoll.transports.mpi.link import Link, release_abandoned
 
 # A rank that only saw another's failure lets that one's traceback reach the screen first.
 _CULPRIT_FIRST_SECONDS = 1.0
@@ -57,45 +58,37 @@ def take_charge(on_exception: str | None, *, finalize: bool) -> None:
     if on_exception is not None:
         _process.on_exception = on_exception
     if MPI.Query_thread() == MPI.THREAD_MULTIPLE:
-        progress.background.start()
+        progress.start()
 
 
 def exception_policy() -> str:
     return _process.on_exception
 
 
+def open_groups() -> set[GroupState]:
+    return {member.state for member in _process.members if member.state.ended is None}
+
+
 def join(member: Member) -> None:
-    _retire_finished()
+    member.state.engine.inside(_retire_finished)
     _process.members.append(member)
     lost_ranks.difference_update(member.footing.roster.world_ranks)
     if member.control.size == MPI.COMM_WORLD.size:
         _process.broken_timeout, _process.has_left, _process.is_expelled = None, False, False
         _process.unsettled = []
         for earlier in _process.members:
-            earlier.schedule.is_forgiven = earlier.schedule.cause is not None
+            earlier.state.is_forgiven = earlier.state.cause is not None
 
 
 def close(member: Member, manner: str) -> None:
-    schedule = member.schedule
-    if schedule.is_forked or MPI.Is_finalized():
+    state = member.state
+    if state.engine.is_forked or MPI.Is_finalized():
         return
-    if schedule.ended is None:
-        schedule.check_free()
-        progress.inside(schedule, progress.poll_until, lambda: schedule.close_if_idle(manner), None)
-    elif get_ident() in progress.waiting_threads:
+    if state.ended is not None and _native.is_inside():
         return  # from a signal handler, whose thread may hold the lock. The exit does the rest
-    member.resign()
-    _retire_finished()
-
-
-def abort(member: Member, error: BaseException | None) -> None:
-    schedule = member.schedule
-    if schedule.ended is not None:
-        return
-    if get_ident() in progress.waiting_threads:
-        schedule.request_abort()
-        return
-    progress.inside(schedule, schedule.abort, error)
+    state.close(manner)
+    state.engine.inside(member.resign)
+    state.engine.inside(_retire_finished)
 
 
 def note_expulsion() -> None:
@@ -108,16 +101,16 @@ def _retire_finished() -> None:
     if not _process.lock.acquire(blocking=False):
         return
     try:
-        for member in [member for member in _process.members if member.schedule.ended]:
-            schedule = member.schedule
+        for member in [member for member in _process.members if member.state.ended]:
+            state = member.state
             if member.retire():
                 if member.is_known_broken:
                     _process.broken_links.append(member.footing.link)
                 _process.members.remove(member)
-                if schedule.cause is not None and not schedule.is_forgiven:
-                    _process.broken_timeout = schedule.timeout or math.inf
+                if state.cause is not None and not state.is_forgiven:
+                    _process.broken_timeout = state.timeout or math.inf
                     _process.unsettled = [m for m in (*_process.unsettled, member) if m.may_shrink]
-        release_abandoned()
+        _native.release_abandoned()
     finally:
         _process.lock.release()
 
@@ -127,33 +120,29 @@ def _after_uncaught(error: BaseException) -> None:
         is_bystander = isinstance(error, CollectiveError)
         exits.end_job(_CULPRIT_FIRST_SECONDS if is_bystander else 0)
     _process.has_left = _process.is_expelled or all(
-        m.schedule.cause is None or m.schedule.is_own for m in _process.members
+        m.state.cause is None or m.state.is_own for m in _process.members
     )
     for member in list(_process.members):
         if member.control.size > 1:
-            abort(member, error)
+            member.state.abort(error)
 
 
 def _disown_all() -> None:
-    for member in _process.members:
-        member.schedule.disown()
     _process.members, _process.unsettled = [], []
     _process.lock = Lock()
 
 
 def _leave_all() -> None:
     """Says goodbye on every group, then waits for the other ranks' as MPI_Finalize would."""
-    progress.background.stop()
+    progress.stop()
     exits.flush_output()
     members = list(_process.members)
     try:
         for member in members:
-            member.schedule.cancel_unmatched_receives()
+            member.state.cancel_unmatched_receives()
         # Also before the goodbyes, which peers wait for, so that they have it when they exit.
         _resign_from([*members, *_process.unsettled])
-        progress.poll_until(
-            lambda: all([m.schedule.close_if_idle("exited") for m in members]), None
-        )
+        progress.poll_until(lambda: all([m.state.close_if_idle("exited") for m in members]), None)
         _resign_from(members)
         _await_goodbyes()
         if _process.broken_links and not is_resilient():
@@ -164,14 +153,14 @@ def _leave_all() -> None:
         exits.end_job()
     finally:
         for member in _process.members:
-            member.control.abandon()
-            member.schedule.abort_transports()
+            member.state.abort_transports()
         finish_aborts()
+        _native.unbind_mpi()
 
 
 def _resign_from(members: list[Member]) -> None:
     for member in members:
-        if not member.schedule.is_forgiven:
+        if not member.state.is_forgiven:
             member.resign()
 
 
@@ -185,14 +174,14 @@ def _only_lost_ranks_remain() -> bool:
 
 
 def _end_job_for(member: Member, limit: float) -> None:
-    schedule, control = member.schedule, member.control
-    state = f"broke when {schedule.cause.text}" if schedule.cause else "has lost a rank"
+    state, control = member.state, member.control
+    fate = f"broke when {state.cause.text}" if state.cause else "has lost a rank"
     logger.error(
         "mpicoll: rank %d is ending the job. Group %r %s, and %g s after this rank's exit there is "
         "still no word from %s. MPICOLL_EXIT_TIMEOUT sets this limit.",
         control.rank,
-        schedule.group,
-        state,
+        state.group,
+        fate,
         limit,
         name_ranks(control.present),
     )
@@ -209,9 +198,9 @@ def _await_goodbyes() -> None:
     if is_resilient():  # MPI is never finalized, so this rank need not outlast the others
         return
     for member in _process.members:
-        schedule = member.schedule
-        is_excused = schedule.is_forgiven or member.has_successor or _process.has_left
-        if schedule.cause is not None and not is_excused:
+        state = member.state
+        is_excused = state.is_forgiven or member.has_successor or _process.has_left
+        if state.cause is not None and not is_excused:
             _end_job_for(member, limit)
     while not _only_lost_ranks_remain():
         time.sleep(0.02)

@@ -9,16 +9,15 @@ from typing import TypeVar
 
 from mpi4py import MPI
 
-from mpicoll._engine import progress
+from mpicoll._engine import _native
 from mpicoll._engine.call import Kind
+from mpicoll._engine.inner import Program
 from mpicoll._faults.cause import Cause
-from mpicoll._faults.control import Control
 from mpicoll._faults.election import View
+from mpicoll._faults.group_state import GroupState
 from mpicoll._groups import bootstrap, shrink
 from mpicoll._groups.bootstrap import Footing
 from mpicoll.errors import GroupClosedError, name_call, name_ranks
-from mpicoll.schedule import Schedule
-from mpicoll.step import Program
 
 T = TypeVar("T")
 
@@ -30,19 +29,19 @@ _FINISH_SECONDS = 1.5
 class Member:
     """It is kept until every other member has said goodbye too."""
 
-    def __init__(self, schedule: Schedule, control: Control, footing: Footing) -> None:
-        self.schedule, self.control, self.footing = schedule, control, footing
+    def __init__(self, state: GroupState, footing: Footing) -> None:
+        self.state, self.control, self.footing = state, state.control, footing
         self.has_successor = False
         self._has_stood = False  # in the election of a successor, if only to resign
         self._is_retired = False
 
     @property
     def may_shrink(self) -> bool:
-        return self.schedule.cause is not None and not self._has_stood
+        return self.state.cause is not None and not self._has_stood
 
     @property
     def is_known_broken(self) -> bool:
-        return bool(self.schedule.cause or any(b.cause for b in self.control.goodbyes.values()))
+        return bool(self.state.cause or any(b.cause for b in self.control.goodbyes.values()))
 
     def build_part(self, kind: Kind, members: Sequence[int], name: str) -> Footing:
         return self._build(str(kind), members, bootstrap.build_part(self.footing, members, name))
@@ -56,45 +55,42 @@ class Member:
 
     def _build(self, call: str, members: Sequence[int], program: Program[T]) -> T:
         """If that fails, messages are left on the link, so it breaks the group."""
-        schedule, look_at, give_up_at = self.schedule, monotonic() + _LOOK_SECONDS, math.inf
+        state, look_at, give_up_at = self.state, monotonic() + _LOOK_SECONDS, math.inf
 
         def is_hopeless() -> bool:
             nonlocal look_at, give_up_at
             if (now := monotonic()) > look_at:
                 look_at = now + _LOOK_SECONDS
-                schedule.heed_goodbyes()
-                if schedule.ended or not self.footing.roster.dead().isdisjoint(members):
+                state.heed_goodbyes()
+                if state.ended or not self.footing.roster.dead().isdisjoint(members):
                     give_up_at = min(give_up_at, now + _FINISH_SECONDS)
             return now > give_up_at
 
         built: T | None = None
         # A member that has given up has left its word that it is ready, and will not follow it.
-        progress.inside(schedule, schedule.heed_goodbyes)
-        if schedule.cause is None or set(schedule.cause.ranks).isdisjoint(members):
-            built = progress.inside(
-                schedule, bootstrap.drive, program, schedule.timeout, is_hopeless
-            )
+        state.engine.inside(state.heed_goodbyes)
+        if state.cause is None or set(state.cause.ranks).isdisjoint(members):
+            built = state.engine.inside(bootstrap.drive, program, state.timeout, is_hopeless)
         if built is not None:
             return built
         others = tuple(member for member in members if member != self.control.rank)
         text = f"not all of {name_ranks(others)} took part in {call} in time"
         cause = Cause(text, "Every member has to ask for it", others, is_timeout=True)
-        progress.inside(schedule, schedule.give_up, cause)
-        raise (schedule.cause or cause).error(name_call(call, schedule.group), self.control.rank)
+        state.engine.inside(state.give_up, cause)
+        raise (state.cause or cause).error(name_call(call, state.group), self.control.rank)
 
     def shrink(self) -> tuple[Footing, int]:
-        schedule, control = self.schedule, self.control
-        schedule.check_free()
-        if schedule.ended is None:
-            progress.inside(
-                schedule, schedule.give_up, Cause.fault_of(control.rank, "called shrink")
-            )
-        cause = schedule.cause
-        if cause is None or self._has_stood or schedule.is_forked:
-            reason = "it has a successor. Use that" if self.has_successor else schedule.ended
-            if cause is not None and not self.has_successor and not schedule.is_forked:
+        state, control = self.state, self.control
+        if not state.engine.is_forked:
+            _native.check_entry(state.engine)
+        if state.ended is None:
+            state.engine.inside(state.give_up, Cause.fault_of(control.rank, "called shrink"))
+        cause = state.cause
+        if cause is None or self._has_stood or state.engine.is_forked:
+            reason = "it has a successor. Use that" if self.has_successor else state.ended
+            if cause is not None and not self.has_successor and not state.engine.is_forked:
                 reason = "this rank has closed it, or failed in an earlier shrink"
-            raise GroupClosedError(f"{name_call('shrink', schedule.group)}: {reason}.")
+            raise GroupClosedError(f"{name_call('shrink', state.group)}: {reason}.")
         self._has_stood = True
         late = set(cause.ranks if cause.is_timeout else ())
 
@@ -102,16 +98,16 @@ class Member:
             """One that has said goodbye is alive, and may only have been waiting for another."""
             return late - control.goodbyes.keys()
 
-        arguments = schedule.group, schedule.timeout, control.milestone, overdue, self._departures
-        outcome = progress.inside(schedule, shrink.succeed, self.footing, *arguments)
+        arguments = state.group, state.timeout, control.milestone, overdue, self._departures
+        outcome = state.engine.inside(shrink.succeed, self.footing, *arguments)
         self.has_successor = True
         return outcome
 
     def _departures(self) -> View:
         """Of the ranks that left before they heard of the break."""
-        with self.schedule.lock:
+        with self.state.lock:
             if not self._is_retired:
-                self.control.poll(0)
+                self.control.poll()
             left = {p: bye.milestone for p, bye in self.control.goodbyes.items() if not bye.cause}
         return View.without(left, max(left.values(), default=0))
 
@@ -127,13 +123,15 @@ class Member:
 
     def retire(self) -> bool:
         """Once this rank has left: frees the communicators, if all the others have too."""
-        schedule, control = self.schedule, self.control
-        with schedule.lock:
-            control.poll(0)
-            if control.present or not control.is_flushed:
+        state, control = self.state, self.control
+        with state.lock:
+            control.poll()
+            if control.present or not control.is_flushed or not control.own_goodbye:
+                return False
+            is_in_step = control.all_left_in_step()
+            if is_in_step and self.footing.transport == "mpi" and not control.has_all_packets():
                 return False
             self._is_retired = True
-            progress.open_runners.pop(schedule, None)
-        schedule.abort_transports()
-        self.footing.free(may_hold_messages=not control.left_nothing_behind())
+        state.abort_transports()
+        self.footing.free(may_hold_messages=not is_in_step)
         return True

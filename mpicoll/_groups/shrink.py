@@ -11,18 +11,20 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from time import monotonic
 
-from mpi4py import MPI
-
-from mpicoll._engine import progress
+from mpicoll._engine import progress, tags
+from mpicoll._engine.link import Lane, Link, Post
 from mpicoll._faults.election import Election, View
 from mpicoll._faults.members import Roster, dead_ranks, lost_ranks
 from mpicoll._groups import bootstrap
 from mpicoll._groups.bootstrap import Footing
 from mpicoll._launch.resilience import report_left, report_lost
-from mpicoll.errors import CollectiveTimeout, GroupClosedError, name_call, name_ranks
-from mpicoll.transports.mpi.lane import Lane
-from mpicoll.transports.mpi.link import CONFIRMATION_TAG, ELECTION_TAG, Link
-from mpicoll.transports.mpi.post import Post
+from mpicoll.errors import (
+    CollectiveTimeout,
+    GroupClosedError,
+    TransportFailure,
+    name_call,
+    name_ranks,
+)
 
 # For a rank that has already missed a deadline. Any other gets the group's timeout.
 _LAST_CHANCE_SECONDS = 0.75
@@ -45,7 +47,7 @@ class _Round:
     ) -> None:
         self.link, self.roster, self._tag = link, roster, tag
         # A rank that stalled as it decided may have been put out of that election after all.
-        earlier, earlier_tag = (before.link, before._tag) if before else (link, CONFIRMATION_TAG)
+        earlier, earlier_tag = (before.link, before._tag) if before else (link, tags.CONFIRMATION)
         self._earlier_post, self._earlier_rank = Post(earlier, earlier_tag), earlier.rank
         self.election = Election(link.rank, link.size, view)
         self._post = Post(link, tag)
@@ -109,9 +111,6 @@ class _Round:
         except BaseException:
             self.resign()
             raise
-        finally:
-            self._post.abandon()
-            self._earlier_post.abandon()
         return election.view
 
     def _no_quorum(self, context: str, patience: float) -> CollectiveTimeout:
@@ -130,7 +129,6 @@ class _Round:
             peers = set(range(self.link.size)) - view.gone - self.roster.lost() - {rank}
             self._post.send(View.without([rank], view.milestone), peers)
             self._flush(peers)
-            self._post.abandon()
 
     def _flush(self, peers: Collection[int]) -> None:
         def has_left() -> bool:
@@ -142,7 +140,7 @@ class _Round:
 
 def resign(footing: Footing, milestone: int, departures: View) -> None:
     """Spares the ranks that shrink this broken group the wait for this one."""
-    voting = _Round(footing.link, ELECTION_TAG, footing.roster, View(milestone=milestone))
+    voting = _Round(footing.link, tags.ELECTION, footing.roster, View(milestone=milestone))
     voting.election.learn(departures)
     for _ in range(_READS_TO_CATCH_UP):  # nothing is sent to a rank that will never read it
         voting.listen()
@@ -159,7 +157,7 @@ def succeed(
 ) -> tuple[Footing, int]:
     """The survivors' footing, and the highest of their milestones."""
     context = name_call("shrink", name)
-    voting = _Round(old.link, ELECTION_TAG, old.roster, View(milestone=milestone))
+    voting = _Round(old.link, tags.ELECTION, old.roster, View(milestone=milestone))
     view = voting.decide(context, timeout, lambda: overdue() | old.roster.lost(), departures)
     while True:
         members, roster = voting.election.members, voting.roster
@@ -172,11 +170,11 @@ def succeed(
         _record_losses(roster, view)
         lane = Lane(voting.link, members)
         voting = _Round(
-            lane, CONFIRMATION_TAG, roster.among(members), View(milestone=view.milestone), voting
+            lane, tags.CONFIRMATION, roster.among(members), View(milestone=view.milestone), voting
         )
         footing, started = None, monotonic()
         try:
-            with suppress(MPI.Exception):
+            with suppress(TransportFailure):
                 building = bootstrap.build_on_lane(lane, voting.roster, old.transports, name)
                 footing = bootstrap.drive(building, timeout, voting.is_upset)
         except BaseException:
@@ -188,7 +186,7 @@ def succeed(
         if footing is not None:
             if not view.out and not view.needs_group:
                 return footing, view.milestone
-            footing.meeting.release()
+            footing.engine.close()
 
 
 def _record_losses(roster: Roster, view: View) -> None:

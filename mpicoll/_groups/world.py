@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Literal
 
 from mpicoll import _settings as settings
-from mpicoll._engine import progress
-from mpicoll._engine.call import Call, Kind
+from mpicoll._engine import _native
+from mpicoll._engine.call import Kind
 from mpicoll._gpu.device import DeviceChoice, NoGpu
 from mpicoll._groups import names
 from mpicoll._launch.startup import start_mpi
@@ -107,7 +107,7 @@ def declare_groups(groups: Mapping[str, Sequence[int]]) -> dict[str, Group]:
     All ranks call it with the same dict. The order of each list sets the new ranks.
     """
     world = names.find(names.WORLD) or init()
-    declared = world._run(Call(Kind.DECLARE_GROUPS, groups))
+    declared = world._run(Kind.DECLARE_GROUPS, groups)
     made = {name: world.subgroup(ranks, name=name) for name, ranks in declared.items()}
     return {name: group for name in groups if (group := made[name]) is not None}
 
@@ -153,7 +153,7 @@ class _Options:
 
 def _new_group(comm: MPI.Intracomm | None, name: str | None, options: _Options) -> MpiGroup:
     global _rank_process, _rank_device
-    progress.refuse_reentry()
+    _native.check_entry(None)
     if _rank_process not in (None, os.getpid()):
         raise GroupClosedError(
             "this process is a fork of an MPI rank, and cannot use MPI. Return the data to the "
@@ -164,9 +164,11 @@ def _new_group(comm: MPI.Intracomm | None, name: str | None, options: _Options) 
     # These import mpi4py.MPI, which starts MPI.
     from mpi4py import MPI
 
+    from mpicoll._engine import link
     from mpicoll._groups import bootstrap, departures
     from mpicoll._groups.mpi_group import MpiGroup
 
+    link.bind()
     is_world = comm is None
     if comm is None:
         comm = MPI.COMM_WORLD

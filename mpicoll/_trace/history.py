@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import operator
-from collections import deque
-from collections.abc import Callable, Iterable
-from time import time
+from time import monotonic, time
 from typing import Any, NamedTuple
 
-from mpicoll._arrays.dtypes import OPS
+from mpicoll._arrays.dtypes import REDUCIBLE
+from mpicoll._engine import _native
 from mpicoll._engine.call import FROM_ROOT, POINT_TO_POINT, REDUCTIONS, TO_ROOT, Call, Kind
-from mpicoll._engine.progress import is_from_signal_handler
-from mpicoll.errors import quote, shorten
+from mpicoll._engine.progress import is_interruption
+from mpicoll.errors import shorten
 
-LENGTH = 64  # as in the native module
+LENGTH = _native.JOURNAL_LENGTH
 
 _WITH_ARRAYS = frozenset(kind for kind in Kind if kind < Kind.BROADCAST_OBJECT) | {
     Kind.SEND,
@@ -22,10 +21,6 @@ _WITH_ARRAYS = frozenset(kind for kind in Kind if kind < Kind.BROADCAST_OBJECT) 
 }
 _WITH_OP = REDUCTIONS | {Kind.ALLREDUCE_MANY}
 _WITH_ROOT = FROM_ROOT | TO_ROOT | {Kind.BROADCAST_MANY}
-
-# The collectives so far, kind, dtype, shape, op, root, (dst, src, tag) or None, label, start time,
-# and a list that gains None or the error's text when the call ends. It holds no array.
-Entry = tuple[int, int, Any, Any, Any, Any, Any, str, float, list[str | None]]
 
 
 class CallRecord(NamedTuple):
@@ -69,69 +64,57 @@ def _plain(value: Any) -> Any:
         return shorten(repr(value))
 
 
-def described(entry: Entry) -> CallRecord:
-    number, code, dtype, shape, op, root, peers, label, started, outcome = entry
-    kind, error = Kind(code), outcome[0] if outcome else None
-    dst, src, tag = map(_plain, peers or (None, None, None))
+def details_of(call: Call) -> tuple[Any, ...]:
+    """What the engine notes of a call, for one that it cannot read. It holds no array."""
+    dtype = shape = None
+    if call.kind in _WITH_ARRAYS and (array := call.out if call.x is None else call.x) is not None:
+        try:
+            dtype, shape = str(array.dtype), array.shape
+        except Exception as error:  # a list, a number, a nested tensor
+            if not isinstance(error, AttributeError) and is_interruption(error):
+                raise
+            dtype = type(array).__name__
+    others = call.op, call.root, call.dst, call.src, call.tag
+    return dtype, tuple(shape) if isinstance(shape, tuple) else None, *map(_plain, others)
+
+
+def described(entry: _native.Entry) -> CallRecord:
+    _, number, kind, (dtype, shape, op, root, *peers), label, started, has_ended, error = entry
+    if kind not in _WITH_ARRAYS:
+        dtype = shape = None
+    is_message = kind in POINT_TO_POINT and kind is not Kind.SUBGROUP
+    dst, src, tag = map(_plain, peers) if is_message else (None, None, None)
     return CallRecord(
         str(kind),
         None if kind in POINT_TO_POINT else number,
-        None if dtype is None else str(dtype).removeprefix("torch."),
-        tuple(shape) if isinstance(shape, tuple) else None,
-        _plain(op) if kind in _WITH_OP else None,
-        _plain(root) if kind in _WITH_ROOT else None,
+        REDUCIBLE[dtype]
+        if type(dtype) is int
+        else dtype
+        if dtype is None
+        else str(dtype).removeprefix("torch."),
+        shape,
+        op if kind in _WITH_OP else None,
+        root if kind in _WITH_ROOT else None,
         dst,
         src,
         tag,
         label,
-        started,
-        "pending" if not outcome else "done" if error is None else "failed",
+        started + time() - monotonic(),
+        "pending" if not has_ended else "done" if error is None else "failed",
         error,
     )
 
 
-class Recorder:
-    def __init__(self, journal: Callable[[], Iterable[tuple[Any, ...]]] = tuple) -> None:
-        """`journal` gives the calls that the native module made without any Python."""
-        self.label = ""
-        self._entries: deque[Entry] = deque(maxlen=LENGTH)
-        self.keep = self._entries.append  # for a path that cannot afford `begin`
-        self._journal = journal
+class History:
+    def __init__(self, engine: _native.Engine) -> None:
+        self._engine = engine
 
-    def begin(
-        self, number: int, kind: Kind, x: Any, out: Any, op: Any, root: Any, peers: Any = None
-    ) -> Entry:
-        dtype = shape = None
-        if kind in _WITH_ARRAYS and (array := out if x is None else x) is not None:
-            try:
-                dtype, shape = array.dtype, array.shape
-            except Exception as error:  # a list, a number, a nested tensor
-                if not isinstance(error, AttributeError) and is_from_signal_handler(error):
-                    raise
-                dtype = type(array).__name__
-        entry: Entry = (number, kind, dtype, shape, op, root, peers, self.label, time(), [])
-        self._entries.append(entry)
-        return entry
+    def _entries(self) -> list[_native.Entry]:
+        _native.catch_up()
+        return sorted(self._engine.journal(), key=operator.itemgetter(0))
 
-    def begin_call(self, issued: int, call: Call) -> Entry:
-        """`issued` counts the group's collectives before this call."""
-        kind = call.kind
-        if kind not in POINT_TO_POINT:
-            return self.begin(issued + 1, kind, call.x, call.out, call.op, call.root)
-        peers = None if kind is Kind.SUBGROUP else (call.dst, call.src, call.tag)
-        return self.begin(issued, kind, call.x, call.out, None, None, peers)
-
-    def end(self, entry: Entry, error: BaseException | None) -> None:
-        entry[-1].append(None if error is None else quote(error))
-
-    def history(self, length: int = LENGTH) -> list[CallRecord]:
-        entries: list[Entry] = [
-            (number, kind, dtype, shape, OPS[op], root, None, label, started, [None])
-            for number, kind, dtype, shape, op, root, label, started in self._journal()
-        ]
-        entries += self._entries.copy()
-        entries.sort(key=lambda entry: (entry[0], entry[1] in POINT_TO_POINT))
-        return [described(entry) for entry in entries[-length:]]
+    def last(self, length: int = LENGTH) -> list[CallRecord]:
+        return list(map(described, self._entries()[-length:]))
 
     def oldest_pending(self) -> CallRecord | None:
-        return next((described(entry) for entry in self._entries.copy() if not entry[-1]), None)
+        return next((described(entry) for entry in self._entries() if not entry[6]), None)

@@ -13,10 +13,11 @@ from collections import Counter
 from functools import lru_cache
 from itertools import count
 from time import monotonic_ns
-from typing import Any, cast
+from typing import Any
 
+from mpicoll._engine import _native
 from mpicoll._engine.call import POINT_TO_POINT, Kind
-from mpicoll._trace.history import Entry, Recorder, described
+from mpicoll._trace.history import described
 from mpicoll.errors import logger
 
 FORMAT, VERSION = "mpicoll-trace", 1
@@ -69,36 +70,24 @@ class TraceFile:
 
 
 @lru_cache(maxsize=1024)
-def _call_and_arguments(*details: Any) -> str:
-    record = described(cast(Entry, (0, *details, 0.0, [])))
+def _call_and_arguments(kind: Kind, details: tuple[Any, ...], label: str) -> str:
+    record = described((0, 0, kind, details, label, 0.0, False, None))
     return json.dumps([record.call, record.arguments])[1:-1]
 
 
-class Tracer(Recorder):
+class Tracer:
     def __init__(self, file: TraceFile, name: str, world_ranks: tuple[int, ...]) -> None:
-        super().__init__()
         self._file, self._group = file, file.add_group(name, world_ranks)
-        self._ids: dict[int, int] = {}
 
-    def begin(
-        self, number: int, kind: Kind, x: Any, out: Any, op: Any, root: Any, peers: Any = None
-    ) -> Entry:
-        entry = super().begin(number, kind, x, out, op, root, peers)
-        try:
-            text = _call_and_arguments(*entry[1:8])
-        except TypeError:  # a bad argument that does not hash
-            text = _call_and_arguments.__wrapped__(*entry[1:8])
-        call = self._ids[id(entry)] = next(self._file.call_ids)
-        shown = "null" if kind in POINT_TO_POINT else number
-        self._file.write(f'["begin", {call}, {monotonic_ns()}, {self._group}, {shown}, {text}]')
-        return entry
+    def begin(self, entry: _native.Entry, /) -> int:
+        call, text = next(self._file.call_ids), _call_and_arguments(*entry[2:5])
+        number = "null" if entry[2] in POINT_TO_POINT else entry[1]
+        self._file.write(f'["begin", {call}, {monotonic_ns()}, {self._group}, {number}, {text}]')
+        return call
 
-    def end(self, entry: Entry, error: BaseException | None) -> None:
-        now, call = monotonic_ns(), self._ids.pop(id(entry), None)
-        super().end(entry, error)
-        if call is not None:
-            text = "null" if error is None else json.dumps(entry[-1][0])
-            self._file.write(f'["end", {call}, {now}, {text}]')
+    def end(self, call: int, time_ns: int, error: str | None, /) -> None:
+        text = "null" if error is None else json.dumps(error)
+        self._file.write(f'["end", {call}, {time_ns}, {text}]')
 
 
 _files: dict[str, TraceFile] = {}

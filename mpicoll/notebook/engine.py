@@ -24,7 +24,7 @@ from typing import Any
 import cloudpickle
 
 import mpicoll
-from mpicoll._engine import progress
+from mpicoll._engine import _native
 from mpicoll._faults.cause import Cause
 from mpicoll._groups import names
 from mpicoll.errors import CollectiveError, GroupClosedError, PeerError, quote
@@ -154,7 +154,7 @@ class Engine:
         )
 
     def status(self) -> Status:
-        is_waiting = bool(progress.waiting_threads)
+        is_waiting = _native.is_waiting()
         return Status(self.groups.tallies(), self.failure, is_waiting, tuple(names.known()))
 
     def break_group(self, key: GroupKey, cause: Cause) -> None:

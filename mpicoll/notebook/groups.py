@@ -10,6 +10,7 @@ from types import FrameType
 from mpi4py import MPI
 
 from mpicoll._faults.cause import Cause
+from mpicoll._faults.control import Transfer
 from mpicoll._groups import bootstrap, mpi_group, names
 from mpicoll._groups.mpi_group import MpiGroup
 from mpicoll.errors import CollectiveError, quote
@@ -54,12 +55,12 @@ class Groups:
             if group._is_given_up and group is not world:
                 del self._groups[key]
             else:
-                tallies[key] = Tally(*group._schedule.count_calls(), group._has_ended())
+                tallies[key] = _tally(group)
         return tallies
 
     def break_one(self, key: GroupKey, cause: Cause) -> None:
         if group := self._groups.get(key):
-            group._schedule.give_up(cause)
+            group._break(cause)
 
     def repair(self, renew: Iterable[GroupKey], drop: Iterable[GroupKey]) -> str | None:
         """All ranks call this with the same lists. Returns what could not be rebuilt, and why."""
@@ -83,6 +84,20 @@ class Groups:
         return problem
 
 
+def _tally(group: MpiGroup) -> Tally:
+    """Calls so far, done or pending. A receive that matches meanwhile is missed, never doubled."""
+    engine = group._engine
+    sent: Counter[tuple[int, int]] = Counter()
+    receives: Counter[tuple[int | None, int]] = Counter()
+    for peer, tag, sends, matches in engine.ledger():
+        sent[peer, tag], receives[peer, tag] = sends, matches
+    for operation in engine.pending():
+        for transfer in map(Transfer._make, operation.transfers):
+            if transfer.place < 0 and not transfer.matched:
+                receives[None if transfer.peer < 0 else transfer.peer, transfer.tag] += 1
+    return Tally(engine.issued, +sent, +receives, group._has_ended())
+
+
 def _is_made_by_loader() -> bool:
     callers = (frame.f_globals.get("__package__") for frame, _ in traceback.walk_stack(None))
     return "mpicoll.data" in callers
@@ -90,7 +105,7 @@ def _is_made_by_loader() -> bool:
 
 def _renew(group: MpiGroup) -> None:
     """On new communicators, but as the same object, so that whatever holds it works again."""
-    group._schedule.abort()
+    group._state.abort()
     asked = group._member.footing.transports
     transport = next((name for name in ("mpi", "nccl", "shm") if name in asked), "auto")
     everyone = MPI.COMM_WORLD.Get_group()
@@ -104,4 +119,4 @@ def _renew(group: MpiGroup) -> None:
         footing = bootstrap.build(comm, group.name, transport, _REBUILD_SECONDS)
     finally:
         comm.Free()
-    MpiGroup.__init__(group, footing, group.name, group.timeout, group._choice)
+    MpiGroup.__init__(group, footing, group.name, group.timeout, group._router.choice)

@@ -13,7 +13,7 @@ from time import sleep
 from typing import Any, Literal
 
 from mpicoll import _settings as settings
-from mpicoll._engine.call import Call, Kind
+from mpicoll._engine.call import Kind
 from mpicoll._groups.recipe import Recipe, checked_ranks
 from mpicoll._groups.wrappers.base import Wrapper, checked_group
 from mpicoll.errors import CollectiveError, name_call
@@ -136,20 +136,15 @@ class FaultInjector(Wrapper):
                 os.kill(os.getpid(), signal.SIGKILL)
         return error
 
-    def _call(self, kind: Kind, x: Any, out: Any, op: Any, root: Any, /) -> Any:
-        if error := self._strike(kind):
+    def _run(self, *call: Any) -> Any:
+        if error := self._strike(call[0]):
             raise error
-        return self._first._call(kind, x, out, op, root)
+        return super()._run(*call)
 
-    def _run(self, call: Call) -> Any:
-        if error := self._strike(call.kind):
-            raise error
-        return super()._run(call)
-
-    def _submit(self, call: Call) -> Work:
-        if error := self._strike(call.kind):
-            return ended_work(call.kind, error=error)
-        return super()._submit(call)
+    def _submit(self, *call: Any) -> Work:
+        if error := self._strike(call[0]):
+            return ended_work(call[0], error=error)
+        return super()._submit(*call)
 
     def _derive(self, recipe: Recipe) -> Group | None:
         if error := self._strike(recipe.kind):

@@ -10,13 +10,12 @@ from typing import NamedTuple, NoReturn
 import pytest
 from mpi4py import MPI
 
-from mpicoll._engine import progress
+from mpicoll._faults.group_state import GroupState
+from mpicoll._groups.departures import open_groups
 from mpicoll._groups.world import from_mpi
 from mpicoll._launch import exits
 from mpicoll.errors import CollectiveError, name_ranks, quote
 from mpicoll.group import Group
-from mpicoll.operation import Runner
-from mpicoll.schedule import Schedule
 
 # Groups that outlive a test are spared, unless some rank seems to be waiting in one.
 _GRACE_SECONDS = 2.0
@@ -34,10 +33,9 @@ class _Vote(NamedTuple):
     xfail_reason: str | None
 
 
-def _abort(runners: Iterable[Runner], error: BaseException | None) -> None:
-    for runner in runners:
-        if isinstance(runner, Schedule):
-            progress.inside(runner, runner.abort, error)
+def _abort(groups: Iterable[GroupState], error: BaseException | None) -> None:
+    for group in groups:
+        group.abort(error)
 
 
 class Jury:
@@ -46,20 +44,20 @@ class Jury:
 
     def __init__(self, timeout: float | None) -> None:
         self._timeout = timeout
-        others = set(progress.open_runners)
+        others = open_groups()
         # Its deadline comes after that of a call in which some rank may be waiting.
         patience = timeout and timeout + 3 * _GRACE_SECONDS
         self._referee = from_mpi(MPI.COMM_WORLD, name="pytest", timeout=patience, transport="mpi")
-        self._own = set(progress.open_runners) - others
-        self._older: set[Runner] = set()
+        self._own = open_groups() - others
+        self._older: set[GroupState] = set()
 
     def begin(self) -> None:
-        self._older = set(progress.open_runners) - self._own
+        self._older = open_groups() - self._own
         self.group = from_mpi(MPI.COMM_WORLD, name="test", timeout=self._timeout)
         self._fixture = self._newer()
 
-    def _newer(self) -> set[Runner]:
-        return set(progress.open_runners) - self._own - self._older
+    def _newer(self) -> set[GroupState]:
+        return open_groups() - self._own - self._older
 
     def settle(self, item: pytest.Item, report: pytest.TestReport, error: object) -> None:
         """Frees the ranks that wait for this one, and gives the report the worst outcome."""
@@ -85,7 +83,7 @@ class Jury:
             self._older |= self._newer() - self._fixture
         elif report.when == "teardown":
             # Work that the test left pending may never end.
-            _abort(self._fixture.intersection(progress.busy_runners.copy()), None)
+            _abort([group for group in self._fixture if group.engine.pending()], None)
             self.group.close()
 
     def _collect(self, report: pytest.TestReport, error: BaseException | None) -> list[_Vote]:

@@ -50,7 +50,7 @@ def _reduction(
         raise ValueError(f"ReduceOp.{kind.name} does not apply to complex tensors. Use SUM or AVG")
     if dtype.is_floating_point or dtype.is_complex:
         if kind == ReduceOp.PREMUL_SUM:
-            factor = op.factor
+            factor = op.__getstate__()[1]  # before torch 2.13 it has no attribute
             scale = factor.detach().reshape(()) if isinstance(factor, Tensor) else factor
             inputs = [tensor.detach() * scale for tensor in inputs]
     elif kind == ReduceOp.PREMUL_SUM or (name == "mean" and dtype in (torch.bool, torch.uint64)):

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from mpicoll.errors import name_ranks
-from mpicoll.native import how_to_build
 
 OK, WARNING, PROBLEM = "ok", "warning", "problem"
 Facts = dict[str, Any]
@@ -68,12 +67,6 @@ def of_hosts(ranks: list[Facts], transport: Facts) -> Iterator[Finding]:
         detail = f"{_variants(levels)}, so nonblocking calls advance only inside waits"
         fix = "Unset MPI4PY_RC_THREAD_LEVEL, or use an MPI that has MPI_THREAD_MULTIPLE"
         yield Finding("threads", WARNING, detail, fix)
-
-    if unbuilt := [rank["rank"] for rank in ranks if not rank["native_module"]]:
-        detail = f"not built on {name_ranks(unbuilt)}, so all calls go through MPI"
-        yield Finding("native module", WARNING, detail, how_to_build())
-    else:
-        yield Finding("native module", OK, "built")
 
     yield _shared_memory(nodes)
     if len(nodes) > 1 and transport["obstacle"] and not transport["is_required"]:

@@ -24,7 +24,6 @@ from mpicoll import _settings as settings
 from mpicoll._launch import mpiexec
 from mpicoll._launch.startup import start_mpi
 from mpicoll.errors import quote
-from mpicoll.native import native_module
 
 _THREAD_LEVELS = ("SINGLE", "FUNNELED", "SERIALIZED", "MULTIPLE")
 
@@ -97,15 +96,15 @@ def _host_facts(world: mpicoll.Group) -> dict[str, Any]:
             "NumPy": np.__version__,
             "MPI": str(mpiexec.mpi_library()),
         },
-        "native_module": native_module() is not None,
+        "native_module": True,  # or this would not run; version 1 of the JSON has it
         "shm_folder": folder,
         "shm_free_bytes": free,
     }
 
 
 def _gpu_facts(world: mpicoll.Group) -> dict[str, Any]:
+    from mpicoll._gpu.awareness import is_cuda_aware
     from mpicoll._gpu.device import DeviceChoice, NoGpu
-    from mpicoll.transports.mpi.awareness import is_cuda_aware
 
     facts: dict[str, Any] = {
         "has_driver": bool(glob.glob("/dev/nvidia[0-9]*")),

@@ -12,10 +12,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
+from mpicoll._engine.inner import Program
 from mpicoll._gpu.device import DeviceChoice, Gpu, NoGpu
 from mpicoll._gpu.nccl import watchdog
 from mpicoll.errors import TransportFailure, Unavailable, name_ranks, quote, raise_first_problem
-from mpicoll.step import Program
 
 Allgather = Callable[[Any], Program[list[Any]]]
 
@@ -47,7 +47,7 @@ class Offer(NamedTuple):
 
 
 class Connection:
-    """A communicator. It is used only under the lock of its group's schedule."""
+    """A communicator. It is used only under the lock of its group's state."""
 
     def __init__(self, nccl: Any, comm: Any, gpu: Gpu, members: list[int]) -> None:
         self.nccl, self.comm, self.gpu = nccl, comm, gpu

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from mpicoll._arrays.buffers import Buffer
-from mpicoll._gpu.buffers import DeviceBuffer
+from mpicoll._arrays.device_buffer import DeviceBuffer
+from mpicoll._engine.inner import Inner, Messages, Program
 from mpicoll._gpu.nccl import watchdog
 from mpicoll._gpu.nccl.connection import Connection, failure
 from mpicoll._gpu.nccl.native import NativeCall
+from mpicoll._gpu.transport import Transport
 from mpicoll._gpu.work import DeviceWork
-from mpicoll.step import Program
-from mpicoll.transports.interface import Messages, Transport
 
 # The scratch memory of an exchange in place.
 IN_PLACE_BYTES = 64 << 20
@@ -23,10 +23,10 @@ IN_PLACE_BYTES = 64 << 20
 
 class Launcher(Transport):
     def __init__(
-        self, like: Transport, connection: Connection, work: DeviceWork, *, any_in_place: bool
+        self, inner: Inner, connection: Connection, work: DeviceWork, *, any_in_place: bool
     ) -> None:
         """`any_in_place` is agreed by all ranks, because both ends have to cut a message alike."""
-        self.rank, self.size, self.peers = like.rank, like.size, like.peers
+        super().__init__(inner.rank, inner.size)
         self.nccl, self.work = connection.nccl, work
         self._connection, self._any_in_place = connection, any_in_place
         self.stream: int = connection.gpu.nccl_stream.ptr

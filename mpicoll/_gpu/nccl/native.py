@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from mpicoll._engine.call import ALLGATHER, ALLREDUCE, BROADCAST, REDUCE, REDUCE_SCATTER, Kind
-from mpicoll.step import Step
+from mpicoll._gpu.step import Step
 
 _METHODS = {
     ALLREDUCE: "allReduce",

@@ -8,11 +8,12 @@ import numpy as np
 
 from mpicoll._arrays.buffers import as_bytes
 from mpicoll._engine.call import ALLREDUCE, EXSCAN, REDUCE, REDUCE_SCATTER
+from mpicoll._engine.inner import Program
 from mpicoll._gpu import grouped
 from mpicoll._gpu.folds import Fold, fold_for
 from mpicoll._gpu.nccl import native
 from mpicoll._gpu.nccl.launcher import Launcher
-from mpicoll.step import Program, Step
+from mpicoll._gpu.step import Step
 
 CHUNK_BYTES = 32 << 20
 

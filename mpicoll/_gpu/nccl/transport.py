@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from mpicoll._engine.call import REDUCTIONS
+from mpicoll._engine.inner import Program
 from mpicoll._gpu import grouped
 from mpicoll._gpu.nccl import reductions
 from mpicoll._gpu.nccl.launcher import Launcher
 from mpicoll._gpu.nccl.native import native_call
-from mpicoll.step import Program, Step
+from mpicoll._gpu.step import Step
 
 
 class NcclTransport(Launcher):

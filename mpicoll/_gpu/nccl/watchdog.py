@@ -11,10 +11,6 @@ import threading
 import time
 from functools import cache
 
-from mpi4py import MPI
-
-from mpicoll._launch.exits import end_job
-
 _GRACE_SECONDS = 1.0
 _CHECK_SECONDS = 0.25
 
@@ -24,12 +20,15 @@ inside: dict[object, tuple[str, float | None]] = {}
 
 @cache
 def start() -> None:
-    threading.Thread(
-        target=_watch, args=(MPI.COMM_WORLD.rank,), name="mpicoll-watchdog", daemon=True
-    ).start()
+    from mpi4py import MPI  # which starts MPI, and a Dummy does without
+
+    rank = MPI.COMM_WORLD.rank
+    threading.Thread(target=_watch, args=(rank,), name="mpicoll-watchdog", daemon=True).start()
 
 
 def _watch(rank: int) -> None:
+    from mpicoll._launch.exits import end_job
+
     overdue_since: dict[object, float] = {}
     while True:
         time.sleep(_CHECK_SECONDS)

@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
-from mpicoll._engine.call import Call
 from mpicoll._faults.cause import Cause
 from mpicoll._groups import names
 from mpicoll._groups.recipe import Recipe
@@ -99,11 +98,11 @@ class Wrapper(Group):
     def history(self) -> list[CallRecord]:
         return self._first.history()
 
-    def _submit(self, call: Call) -> Work:
-        return self._first._submit(call)
+    def _submit(self, *call: Any) -> Work:
+        return self._first._submit(*call)
 
-    def _run(self, call: Call) -> Any:
-        return self._first._run(call)
+    def _run(self, *call: Any) -> Any:
+        return self._first._run(*call)
 
     def _derive(self, recipe: Recipe) -> Group | None:
         derived = make_from_each(self._children, lambda child: child._derive(recipe))

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
-from mpicoll._engine.call import Call, Kind
+from mpicoll._engine.call import Call
 from mpicoll._groups.recipe import Recipe
 from mpicoll._groups.wrappers.base import Wrapper, checked_group
 from mpicoll.errors import CollectiveError
 from mpicoll.group import Group
-from mpicoll.operation import Operation
 from mpicoll.work import RelayedWork, Work, ended_work
 
 
@@ -55,19 +53,12 @@ class _Record:
         return self.error
 
 
-def _log_unless_swallowed(operation: Operation) -> None:
-    """For a dropped work. As a finalizer it may run anywhere, so it runs no other callback."""
-    if not operation.done:
-        operation.callbacks.append(partial(_log_unless_swallowed, operation))
-    elif not isinstance(operation.error, CollectiveError):
-        operation.log_unseen_failure()
-
-
 class _SwallowedWork(RelayedWork):
     __slots__ = ("_record", "_stand_in")
 
     def __init__(self, inner: Work, record: _Record, stand_in: Any) -> None:
-        super().__init__(inner, partial(_log_unless_swallowed, inner._operation))
+        super().__init__(inner)
+        self._operation.excused = CollectiveError
         self._record, self._stand_in = record, stand_in
 
     def _swallows(self) -> bool:
@@ -83,8 +74,8 @@ class _SwallowedWork(RelayedWork):
     def _result(self) -> Any:
         return self._stand_in if self._swallows() else self._inner._result()
 
-    def exception(self, timeout: float | None = None) -> BaseException | None:
-        error = super().exception(timeout)
+    def _settle(self, timeout: float | None, /) -> BaseException | None:
+        error = super()._settle(timeout)
         return None if self._swallows() else error
 
     def wait_stream(self) -> Any:
@@ -149,23 +140,14 @@ class ErrorSwallowing(Wrapper):
             work._await()
         record.look()
 
-    def _call(self, kind: Kind, x: Any, out: Any, op: Any, root: Any, /) -> Any:
+    def _run(self, *call: Any) -> Any:
         record = self._record
         if record.error is None:
             try:
-                return self._first._call(kind, x, out, op, root)
+                return self._first._run(*call)
             except CollectiveError as error:
                 record.look(error)
-        return out
-
-    def _run(self, call: Call) -> Any:
-        record = self._record
-        if record.error is None:
-            try:
-                return self._first._run(call)
-            except CollectiveError as error:
-                record.look(error)
-        return _stand_in(call)
+        return _stand_in(Call(*call))
 
     def _derive(self, recipe: Recipe) -> Group | None:
         record = self._record
@@ -176,14 +158,14 @@ class ErrorSwallowing(Wrapper):
                 record.look(error)
         return None
 
-    def _submit(self, call: Call) -> Work:
+    def _submit(self, *call: Any) -> Work:
         record = self._record
         if record.error is None:
             try:
-                work = self._first._submit(call)
+                work = self._first._submit(*call)
             except CollectiveError as error:
                 record.look(error)
             else:
                 record.watch(work)
-                return _SwallowedWork(work, record, _stand_in(call))
-        return ended_work(call.kind, _stand_in(call))
+                return _SwallowedWork(work, record, _stand_in(Call(*call)))
+        return ended_work(call[0], _stand_in(Call(*call)))

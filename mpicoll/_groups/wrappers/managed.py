@@ -10,7 +10,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from mpicoll._engine.call import Call, Kind
 from mpicoll._groups.recipe import Recipe
 from mpicoll._groups.wrappers.error_swallowing import ErrorSwallowing
 from mpicoll._settings import checked_count
@@ -177,15 +176,11 @@ class Managed(ErrorSwallowing):
         # This rank skips the step's other calls, so no peer may be left waiting in them.
         self._first._leave(error)
 
-    def _call(self, kind: Kind, x: Any, out: Any, op: Any, root: Any, /) -> Any:
-        call = super()._call if self._swallows else self._first._call
-        return call(kind, x, out, op, root)
+    def _run(self, *call: Any) -> Any:
+        return super()._run(*call) if self._swallows else self._first._run(*call)
 
-    def _run(self, call: Call) -> Any:
-        return super()._run(call) if self._swallows else self._first._run(call)
-
-    def _submit(self, call: Call) -> Work:
-        return super()._submit(call) if self._swallows else self._first._submit(call)
+    def _submit(self, *call: Any) -> Work:
+        return super()._submit(*call) if self._swallows else self._first._submit(*call)
 
     def _derive(self, recipe: Recipe) -> Group | None:
         return super()._derive(recipe) if self._swallows else self._first._derive(recipe)

@@ -9,8 +9,8 @@ from threading import RLock
 from time import monotonic
 from typing import Any
 
-from mpicoll._engine.call import POINT_TO_POINT, Call, Kind
-from mpicoll._engine.progress import refuse_reentry, waiting_threads
+from mpicoll._engine._native import check_entry
+from mpicoll._engine.call import POINT_TO_POINT, Kind
 from mpicoll._faults.cause import Cause
 from mpicoll._groups.recipe import Recipe
 from mpicoll._groups.wrappers.base import Wrapper, checked_group, make_from_each
@@ -48,7 +48,7 @@ class _OrderedWork(RelayedWork):
     def _await(self, timeout: float | None = None) -> bool:
         start = monotonic()
         for work in (self._inner, *self._earlier):
-            if not work._await(timeout and max(timeout - (monotonic() - start), 0)):
+            if not work._await(timeout and max(timeout - (monotonic() - start), min(timeout, 0))):
                 return False
         self._earlier = ()  # which hold their results
         return True
@@ -113,27 +113,23 @@ class RoundRobin(Wrapper):
                         other.pop()
         return calls[:LENGTH][::-1]
 
-    def _call(self, kind: Kind, x: Any, out: Any, op: Any, root: Any, /) -> Any:
+    def _run(self, *call: Any) -> Any:
+        kind = call[0]
+        if kind is Kind.CONNECT:
+            with self._turn_for(kind) as children:
+                for child in children:
+                    child._run(kind)
+            return None
         if self._pending:
-            return self._submit(Call(kind, x, out, op, root)).wait()
-        if waiting_threads:
-            refuse_reentry()
-        turn = self._turn
-        self._turn = (turn + 1) % self._count
+            return self._submit(*call).wait()
+        check_entry(None)
+        turn, is_message = self._turn, kind in POINT_TO_POINT
+        self._turn = (turn + (not is_message)) % self._count
         try:
-            return self._children[turn]._call(kind, x, out, op, root)
+            return self._children[0 if is_message else turn]._run(*call)
         except BaseException as error:
             self._after_failure(turn, error)
             raise
-
-    def _run(self, call: Call) -> Any:
-        if call.kind is not Kind.CONNECT and self._pending:
-            return self._submit(call).wait()
-        with self._turn_for(call.kind) as children:
-            result = children[0]._run(call)
-            for child in children[1:] if call.kind is Kind.CONNECT else ():
-                child._run(call)
-            return result
 
     def _derive(self, recipe: Recipe) -> Group | None:
         with self._turn_for(recipe.kind) as children:
@@ -144,7 +140,7 @@ class RoundRobin(Wrapper):
     @contextmanager
     def _turn_for(self, kind: Kind) -> Iterator[Sequence[Group]]:
         """All children, from the one whose turn it is: there a rank in another call shows."""
-        refuse_reentry()
+        check_entry(None)
         turn = start = self._turn
         if kind in POINT_TO_POINT:
             start = 0
@@ -161,13 +157,13 @@ class RoundRobin(Wrapper):
             self._turn = turn
         self._spread_break()
 
-    def _submit(self, call: Call) -> Work:
-        if call.kind in POINT_TO_POINT:
-            work = self._first._submit(call)
+    def _submit(self, *call: Any) -> Work:
+        if call[0] in POINT_TO_POINT:
+            work = self._first._submit(*call)
             work.add_done_callback(lambda _: self._spread_break())
             return work
         turn = self._turn
-        work = self._children[turn]._submit(call)
+        work = self._children[turn]._submit(*call)
         self._turn = (turn + 1) % self._count
         # Each child keeps its own order, so the last call of each other one stands for them all.
         with self._lock:

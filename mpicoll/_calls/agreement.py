@@ -1,0 +1,83 @@
+"""The meetings of a collective that Python runs, and the explanation when ranks differ."""
+
+from __future__ import annotations
+
+from mpicoll._arrays.dtypes import OP_CODES, read_note, write_note
+from mpicoll._calls.arguments import Arrays
+from mpicoll._engine._native import DEVICE, FAULTY, UNSIZED, Operation
+from mpicoll._engine.call import BARRIER, Call, Kind
+from mpicoll._engine.inner import Program
+from mpicoll._engine.progress import is_interruption
+from mpicoll._faults.diagnosis import diagnose, report_on
+from mpicoll._gpu import order
+from mpicoll._gpu.routing import Router
+from mpicoll._gpu.step import Step
+from mpicoll._gpu.transport import Transport
+from mpicoll.errors import MismatchError, Refusal, in_context, name_call
+
+
+class Agreement:
+    """For one call. What it raises is a Refusal, on every rank and with nothing written."""
+
+    def __init__(self, group: str, router: Router, operation: Operation, arrays: Arrays) -> None:
+        self.router, self.inner, self.arrays = router, router.inner, arrays
+        self.rank, self.size = router.inner.rank, router.inner.size
+        self.kind, self.group = operation.kind, group
+        self._label, self._label_key = operation.label, operation.label_key
+
+    @property
+    def context(self) -> str:
+        return name_call(str(self.kind), self.group)
+
+    def take_turn(self) -> Program[None]:
+        while not order.is_first(self.arrays.work):
+            yield False
+
+    def meet(self, step: Step, key: int, held: Operation | None = None) -> Program[int]:
+        """The flags of all ranks. With `held`, the engine has met them already."""
+        if held is not None:
+            return held.met
+        op = OP_CODES[step.op] if step.op else 0
+        signature = self._label_key, self.kind, op, step.root, key, step.flags
+        return (yield from self.inner.meet(*signature))
+
+    def explain(self, step: Step, fault: Exception | None = None) -> Program[None]:
+        """Once all ranks know that they differ. Returns only if no report shows how."""
+        report = report_on(self.kind, step.spec, step.op, step.root, self._label, fault)
+        reports = yield from self.inner.allgather_objects(report)
+        if fault is not None:
+            raise Refusal(in_context(fault, self.context))
+        if error := diagnose(self.context, reports):
+            raise Refusal(error)
+
+    def agree(self, step: Step, held: Operation | None = None) -> Program[int]:
+        """Meets. A step without a spec then has the root's."""
+        met = yield from self.meet(step, step.spec.key if step.spec else 0, held)
+        if met & FAULTY:
+            lacks_memory = held is not None and held.lacks_memory
+            fault = MemoryError("the result does not fit in memory") if lacks_memory else None
+            yield from self.explain(step, fault)
+            raise Refusal(MismatchError(f"{self.context}: ranks differ. Nothing was written."))
+        if met & UNSIZED:
+            note = step.spec and write_note(step.spec, step.origin)
+            note = yield from self.inner.run(Call(Kind.BROADCAST_OBJECT, note, root=step.root))
+            if step.spec is None:
+                step.spec, step.origin = read_note(note)
+        return met
+
+    def confirm(self, flags: int) -> Program[Transport]:
+        """A further meeting, once every rank has its outputs and knows where they are."""
+        if flags & DEVICE:
+            yield from self.take_turn()
+        return (yield from self.route((yield from self.agree(Step(BARRIER, flags=flags)))))
+
+    def route(self, met: int) -> Program[Transport]:
+        return self.router.for_collective(self.arrays.work, self.arrays.on_device, met)
+
+    def refuse(self, fault: Exception) -> Program[None]:
+        """Tells all ranks of this one's bad argument, in place of its next meeting."""
+        if is_interruption(fault):
+            raise fault
+        step = Step(BARRIER, flags=FAULTY)
+        yield from self.meet(step, 0)
+        yield from self.explain(step, fault)

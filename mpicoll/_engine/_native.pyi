@@ -1,0 +1,226 @@
+from collections.abc import Callable
+from typing import Any, Protocol, TypeAlias, TypeVar
+
+from numpy.typing import NDArray
+from typing_extensions import Self
+
+from mpicoll._engine.call import Kind
+
+_T = TypeVar("_T")
+
+# A communicator's handle, the members' ranks in it, this rank's place among them, the first tag.
+Address: TypeAlias = tuple[int, tuple[int, ...], int, int]
+# Its serial, its number, kind, (dtype, shape, op, root, dst, src, tag), label, monotonic time,
+# whether it has ended, and the error's text. A tensor's dtype is an index in REDUCIBLE.
+Entry: TypeAlias = tuple[int, int, Kind, tuple[Any, ...], str, float, bool, str | None]
+
+FAULTY: int
+UNSIZED: int
+HOST: int
+DEVICE: int
+IN_PLACE: int
+QUESTION: int
+BARE_ANSWER: int
+ENGINE_TAGS: int
+LAST_TAG: int
+LONGEST_NOTE: int
+JOURNAL_LENGTH: int
+ALONE_BYTES: int
+BUCKET_BYTES: int
+MAIN_THREAD_ONLY: str
+
+class Task(Protocol):
+    """Python's part of one operation."""
+
+    works: list[Any]
+    def conclude(self, result: Any) -> Any:
+        """What the caller gets, from what the engine or the program gave."""
+    def discard(self) -> None:
+        """The operation has failed, or was never queued."""
+
+class Adapter(Protocol):
+    def adapt(
+        self, operation: Operation, fields: tuple[Any, ...], fault: BaseException | None, /
+    ) -> tuple[tuple[Any, ...] | None, int, tuple[Any, ...]]:
+        """For a call that the engine cannot read. Sets the task, and returns the call on plain
+        arrays or None for a program; its input's origin; and its details for the history."""
+    def advance(self, operation: Operation, /) -> bool:
+        """Polls a held operation. True if it got further."""
+    def misfit(
+        self, kind: Kind, src: int, is_object: int, dtype: Any, shape: tuple[int, ...], out: Any, /
+    ) -> Exception | None: ...
+
+class Supervisor(Protocol):
+    def tend(self) -> None:
+        """The engine has news, has halted, or has had work pending for a while."""
+    def vet(self, operation: Operation, /) -> None:
+        """For one that ended after a goodbye. Raises if it has to fail after all."""
+    def refuse(self, kind: Kind, /) -> None:
+        """Raises for a call on a halted engine."""
+
+class Tracer(Protocol):
+    def begin(self, entry: Entry, /) -> int: ...
+    def end(self, call: int, monotonic_ns: int, error: str | None, /) -> None: ...
+
+class Operation:
+    """One call's work. The engine keeps it, and so its buffers, alive while it is pending."""
+
+    engine: Engine
+    kind: Kind
+    number: int  # of a collective, counted from 1 in its group; else 0
+    label: str
+    label_key: int
+    started: float
+    timeout: float | None
+    thread: int
+    is_blocking: bool
+    is_inner: bool
+    task: Any
+    met: int  # the flags of all ranks, at its last meeting
+    lacks_memory: bool
+    envelope: tuple[int, bytes] | None  # the sender, and what it says of its GPU array
+    launched: bool
+    done: bool
+    result: Any
+    error: BaseException | None
+    warned: bool
+    excused: type[BaseException] | None  # a failure that is not logged if nobody sees it
+    @property
+    def call(self) -> tuple[Any, ...]:
+        """The fields of its Call, but for a message's peers and tag."""
+    @property
+    def transfers(self) -> list[tuple[int, int, int, int, int]]:
+        """Of a message: peer (-1 for any), tag, a send's index or -1, matched, finished."""
+    def wait(self, timeout: float | None, is_launch_enough: bool = False, /) -> bool: ...
+    def poll(self) -> bool: ...
+    def add_callback(self, callback: Callable[[], object], /) -> bool:
+        """False if it is done already."""
+    def launch(self, result: Any, /) -> None:
+        """Only the device has yet to finish it, so later collectives may start."""
+    def end(self, result: Any, error: BaseException | None, /) -> bool:
+        """Ends one that is held, or any on a halted engine. Else False."""
+    def withdraw(self, error: BaseException, /) -> bool:
+        """Ends a receive that nothing has matched. Else False."""
+
+class Handle:
+    _operation: Operation
+    _reports: bool  # a failure is logged if this is dropped
+    def __new__(cls, inner: Handle, /, *arguments: Any) -> Self:
+        """A second handle on the operation, which takes the reporting over."""
+    def _settle(self, timeout: float | None, /) -> BaseException | None: ...
+    def _take(self, timeout: float | None, /) -> Any: ...
+
+class Engine:
+    """One rank's end of a group. It starts on MPI; with one rank it needs none."""
+
+    rank: int
+    size: int
+    label: str
+    timeout: float  # 0 for none
+    issued: int
+    completed: int  # collectives that ended before it halted
+    failure: int  # MPI's code, or below 0 for a lack of memory
+    is_halted: bool
+    is_forked: bool
+    interruption: BaseException | None  # that halted it, by cutting a wait short
+    adapter: Adapter
+    supervisor: Supervisor | None
+    def __new__(cls, address: Address, control: Address | None, control_tag: int, /) -> Self: ...
+    def run(self, *call: Any) -> Any:
+        """Takes the fields of a Call; the last ones may be left away."""
+    def start(self, *call: Any) -> Any: ...
+    def step(self, shown: Kind, origin: int, /, *call: Any) -> Operation: ...
+    def meet(self, *signature: int) -> Operation:
+        """Takes the label's key, kind, op, root, data key and flags."""
+    def trade(
+        self, shown: Kind, transfers: tuple[tuple[bool, int, Any], ...], tag: int, /
+    ) -> Operation:
+        """Each transfer is whether it sends, the peer, and a buffer."""
+    def inside(self, action: Callable[..., _T], /, *arguments: Any) -> _T:
+        """Runs it as a wait: handlers may make no calls, and an exception breaks the group."""
+    def attach(self, descriptor: int, /) -> None: ...
+    def choose_link(self, is_shared: bool, is_crowded: bool, /) -> None:
+        """With more ranks than cores, waits never spin."""
+    def halt(self) -> None:
+        """Moves nothing more, and tells the node. Operations stay pending until each is ended."""
+    def halt_if_idle(self) -> bool: ...
+    def close(self) -> None:
+        """Lets go of MPI, and of all memory but the history."""
+    def pending(self) -> list[Operation]:
+        """The collectives in order, then all others."""
+    def ledger(self) -> list[tuple[int, int, int, int]]:
+        """Peer, tag, and the messages sent there and received from there."""
+    def counts(self, peer: int, tag: int, /) -> tuple[int, int]: ...
+    def packets(self, peer: int, /) -> tuple[int, int]: ...
+    def is_behind(self, peer: int, /) -> bool:
+        """Whether shared memory shows that the running collective waits for it."""
+    def become_wary(self) -> None:
+        """From now on the supervisor vets what ends."""
+    def trace_to(self, tracer: Tracer, /) -> None: ...
+    def journal(self) -> list[Entry]: ...
+    # The control port.
+    def send(self, peer: int, record: bytes, /) -> None: ...
+    def read_into(self, inbox: list[tuple[int, bytes]], /) -> None: ...
+    def unreached(self) -> set[int]: ...
+
+class Port:
+    def __new__(cls, address: Address, tag: int, /) -> Self: ...
+    def send(self, peer: int, record: bytes, /) -> None: ...
+    def read_into(self, inbox: list[tuple[int, bytes]], /) -> None: ...
+    def unreached(self) -> set[int]: ...
+
+def install(**hooks: Any) -> None:
+    """Gives the engine what it needs of Python. binding.h lists the names."""
+
+def bind_mpi(
+    functions: tuple[int, ...],
+    byte: int,
+    any_source: int,
+    source_offset: int,
+    comm: int,
+    is_main_only: bool,
+    /,
+) -> bool:
+    """False unless a message to self works on `comm`."""
+
+def unbind_mpi() -> None: ...
+def start_progress() -> None: ...
+def stop_progress() -> None: ...
+def serve_when_summoned() -> bool:
+    """One turn of Python's background thread. False once it is to stop."""
+
+def poll_until(finished: Callable[[], object], timeout: float | None, /) -> bool:
+    """Advances every group until `finished()`. False if the timeout passed first."""
+
+def poll_once() -> None:
+    """Advances every group a little, unless this thread may not."""
+
+def catch_up() -> None:
+    """Concludes the operations that have ended while no thread looked."""
+
+def check_entry(engine: Engine | None, /) -> None:
+    """Raises, with nothing harmed, if this thread may not make a call now."""
+
+def is_inside() -> bool:
+    """Whether this thread is in a wait, so that the caller is a signal handler."""
+
+def is_waiting() -> bool:
+    """Whether any thread of the program waits for a call."""
+
+def release_abandoned() -> None:
+    """Lets go of the failed calls' buffers that MPI has done with."""
+
+def ended_work(kind: Kind, result: Any, error: BaseException | None, /) -> Any: ...
+def array_key(element_key: int, shape: tuple[int, ...], /) -> int: ...
+def entries_key(keys: tuple[Any, ...] | None, array_keys: tuple[int, ...], /) -> int: ...
+def segment_offset(rank: int, size: int, /) -> int:
+    """Where a rank's part of the segment starts. With `rank == size`, the segment's length."""
+
+def view_tensor(tensor: object, /) -> NDArray[Any] | None:
+    """The memory of a contiguous CPU tensor that holds its values as they read; else None."""
+
+def use_exchange_api(wanted: bool, /) -> bool:
+    """For tests: whether to read tensors by DLPack's C table, or as on older torch. True if so."""
+
+def select_kernels(name: str | None, /) -> str | None:
+    """Picks "avx512", "avx2" or "portable", or with None the best. None if the CPU lacks them."""

@@ -1,0 +1,254 @@
+/* The Python face of the engine. _native.pyi documents what Python sees of it.
+ *
+ * Everything here needs the GIL. No Python runs while the hub's lock is held, so a signal handler
+ * finds the engine whole wherever it strikes. */
+#ifndef MPICOLL_BINDING_H
+#define MPICOLL_BINDING_H
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#include <structmember.h>
+
+#define NPY_NO_DEPRECATED_API NPY_1_7_API_VERSION
+#define PY_ARRAY_UNIQUE_SYMBOL mpicoll_numpy_api
+#ifndef IMPORTS_NUMPY
+#define NO_IMPORT_ARRAY
+#endif
+#include <numpy/arrayobject.h>
+
+#include "../core/progress.h"
+
+_Static_assert(sizeof(npy_intp) == sizeof(int64_t), "shapes travel as they are");
+
+#define METHOD(name, function, flags) {name, (PyCFunction)(void (*)(void))function, flags, NULL}
+#define UNUSED __attribute__((unused))
+
+/* The rest of Kind in call.py. */
+enum {
+    GATHERV = MOVEMENT_COUNT, ALLGATHERV, SCATTERV, ALLTOALLV,
+    BROADCAST_OBJECT, GATHER_OBJECT, ALLGATHER_OBJECT, SCATTER_OBJECT,
+    CONNECT, ALLREDUCE_MANY, BROADCAST_MANY, SPLIT, SPLIT_BY_NODE, DUP, DECLARE_GROUPS,
+    SEND, RECV, SENDRECV, SEND_OBJECT, RECV_OBJECT, SUBGROUP,
+};
+
+/* Origin in dtypes.py. */
+enum { ORIGIN_NUMPY = 0, ORIGIN_SCALAR = 1, ORIGIN_CPU_TENSOR = 4 };
+
+enum { OP_AVG = OP_COUNT, OP_NAMES }; /* another name of the mean */
+enum { LAST_TAG = 32767, OWN_DIMS = 9, JOURNAL_LENGTH = 64 };
+
+/* Call in call.py, but for its kind. */
+struct call {
+    PyObject *x, *out, *op, *root, *counts, *dst, *src, *tag, *with_details;
+};
+
+/* An array that can be used as it lies. Not to be copied: `shape` may point at `own_shape`. */
+struct array {
+    char *data;
+    int element, origin, ndim;
+    uint64_t key; /* of its dtype */
+    size_t itemsize;
+    const npy_intp *shape;
+    PyArray_Descr *dtype; /* borrowed; NULL for a tensor */
+    PyObject *pickle;     /* borrowed; of a dtype that is no element */
+    npy_intp own_shape[OWN_DIMS];
+};
+
+/* In place of `ndim`, for the history. */
+enum { NO_ARRAY = -1, A_LIST = -2, A_TUPLE = -3 };
+
+/* A call in the group's history. It holds no array. */
+struct record {
+    uint64_t serial, number;
+    int64_t started;
+    int kind, op, root, dst, src, tag, element, ndim;
+    bool has_ended;
+    PyObject *dtype, *label, *details, *error;
+    npy_intp shape[OWN_DIMS];
+};
+
+typedef struct Engine {
+    PyObject_HEAD
+    struct engine core;
+    struct Engine *next_to_tend;
+    struct link *attached; /* over the segment, until all ranks have one */
+    struct piece segment;
+    int spins;
+    bool is_halted, is_forked, is_concluding, is_tended;
+    double timeout; /* 0 for none */
+    uint64_t label_key, serial;
+    PyObject *label, *adapter, *supervisor, *tracer, *interruption;
+    struct record journal[JOURNAL_LENGTH];
+} Engine;
+
+enum { INLINE_REFERENCES = 3, INLINE_ROOM = 224 };
+
+typedef struct Operation {
+    PyObject_HEAD
+    struct work work;
+    Engine *engine;
+    struct Operation *next; /* among those that have ended */
+    int kind, shown_kind, op, origin, dst, src, tag;
+    bool with_details, is_blocking, is_adapted, is_tracked;
+    bool is_held, is_answered /* by Python */, is_abandoned, is_concluded;
+    char is_warned, is_dropped, is_launched;
+    _Atomic bool is_done;
+    unsigned long thread;
+    int64_t started;
+    double timeout;
+    uint64_t label_key, serial;
+    const struct note *row; /* of a `v` call, where this rank knows it */
+    void *blocks;           /* allocated beyond `room`, as a list */
+    size_t room_used;
+    /* As given, but a container as it was then. `given_out` is the container itself. */
+    PyObject *x, *out, *given_out, *counts, *label;
+    PyObject *scratch; /* stands in for a strided `out` */
+    PyObject *references[INLINE_REFERENCES], *more_references;
+    PyObject *task, *trace_id, *callbacks;
+    PyObject *result, *error, *envelope, *excused;
+    alignas(16) char room[INLINE_ROOM];
+} Operation;
+
+/* The base of mpicoll.Work. */
+typedef struct {
+    PyObject_HEAD
+    Operation *operation;
+    char reports; /* nobody has seen the outcome, so a failure is logged if this is dropped */
+} Handle;
+
+extern PyTypeObject EngineType, OperationType, HandleType, PortType;
+extern struct hub hub;
+extern struct progress progress;
+
+/* What the engine needs of Python. */
+#define HOOKS(X)                                                                                 \
+    X(any_source) X(op_names) X(dumps) X(loads) X(element_info) X(dtype_of) X(as_tensor) X(quote)  \
+    X(is_interruption) X(log_unseen) X(held) X(advance) X(due_callbacks) X(run_callbacks)        \
+    X(kinds) X(work_type)
+#define DECLARE(name) PyObject *name;
+extern struct hooks {
+    HOOKS(DECLARE)
+} hooks;
+
+static inline Operation *operation_of(struct work *work) { return OWNER(work, Operation, work); }
+
+/* tensors.c. False, or NULL, with an error set only if it is an interruption. */
+bool describe_tensor(struct array *, PyObject *);
+PyObject *storage_of(PyObject *tensor);
+PyObject *allocate_tensor(struct array *, PyObject *like);
+PyObject *view_tensor(PyObject *module, PyObject *tensor);
+PyObject *use_exchange_api(PyObject *module, PyObject *wanted);
+void forget_error(void);
+
+/* arrays.c, likewise. What the memory needs is kept alive by the operation. */
+void arrays_init(void);
+PyArray_Descr *dtype_of(int element, const char *pickle, size_t bytes); /* NULL with an error */
+bool is_number(PyObject *);
+bool read_array(Operation *, struct array *, PyObject *, bool writes);
+bool read_input(Operation *, struct array *, PyObject *); /* also numbers and any strides */
+bool read_out(Operation *, struct array *, PyObject *);   /* also simple strides */
+PyObject *allocate(Operation *, struct array *, PyObject *like);
+size_t bytes_of(const struct array *, int first_axis);
+uint64_t key_of(const struct array *, int first_axis);
+const struct note *write_note(Operation *, const struct array *, int first_axis);
+bool may_get_gpu_array(const Operation *);
+
+/* describe.c and many.c: fill in the work. False for a call that Python has to adapt or refuse;
+ * an error is set only if pickling raised it, or it is an interruption. `shown` is for the history. */
+bool describe(Operation *, const struct call *, struct array *shown);
+bool describe_many(Operation *, const struct call *);
+bool are_apart(Operation *, const struct entry *, size_t count);
+bool digest_key(PyObject *, uint64_t *digest);
+PyObject *entries_key(PyObject *module, PyObject *args);
+PyObject *many_result(Operation *);
+
+/* results.c: a new reference, or NULL with an error. */
+PyObject *make_result(Operation *);
+
+/* operation.c */
+Operation *operation_new(Engine *, int kind);
+/* Takes over the reference. False for NULL. */
+bool operation_keep(Operation *, PyObject *);
+void *operation_allocate(Operation *, size_t bytes); /* zeroed */
+void operation_track(Operation *);
+void operation_release(Operation *);
+void operation_log_if_unseen(Operation *);
+PyObject *handle_new(Operation *);
+PyObject *ended_work(PyObject *module, PyObject *args);
+PyObject *take_error(void);
+void raise_error(PyObject *);
+
+/* reap.c: concludes what has ended. 1 if anything had; -1 on an interruption. */
+int reap(void);
+PyObject *read_envelope(Operation *, void *);
+PyObject *release_abandoned(PyObject *module, PyObject *);
+
+/* journal.c */
+int64_t coarse_now_ns(void);
+void journal_begin(Operation *, const struct array *shown, PyObject *details);
+void journal_end(Operation *, PyObject *error_text);
+PyObject *journal_entry(const struct record *);
+PyObject *journal_read(Engine *, PyObject *);
+void journal_clear(Engine *);
+
+/* wait.c */
+struct goal {
+    Engine *engine;       /* which an interruption breaks */
+    Operation *operation; /* until it is done */
+    bool is_launch_enough;
+    PyObject *predicate; /* or until this is true; or, with neither, until Python has nothing to do */
+    bool has_polled;
+};
+
+/* Whether this thread is in a wait, so that only a signal handler can be making a call. */
+extern _Thread_local bool is_inside __attribute__((tls_model("initial-exec")));
+extern int waiters;
+extern _Atomic int64_t looked_at;
+extern struct mpi_thread {
+    bool is_the_only;
+    pthread_t id;
+} mpi_thread;
+
+#define MAIN_THREAD_ONLY                                                                         \
+    "MPI was started for its main thread only. Make the call there, or set "                     \
+    "mpi4py.rc.thread_level = \"multiple\" before MPI starts"
+
+void lock_slowly(void);
+static inline void lock(void)
+{
+    if (!hub_try_lock(&hub))
+        lock_slowly();
+}
+static inline void unlock(void) { hub_unlock(&hub); }
+static inline bool may_call_mpi(void)
+{
+    return !mpi_thread.is_the_only || pthread_equal(pthread_self(), mpi_thread.id);
+}
+
+/* False, with an error, if this thread may not use the engine now. */
+bool may_enter(Engine *);
+/* 1 once it is reached, 0 if `seconds` passed first, -1 on an error. Below 0 there is no limit. */
+int wait_for(const struct goal *, double seconds);
+/* Does what Python has to, without waiting. */
+int serve(bool is_due);
+/* Breaks the group by the error that is set, and leaves it set. */
+void interrupt(Engine *);
+void leave_engine(void);
+
+/* submit.c */
+PyObject *engine_run(Engine *, PyObject *const *, Py_ssize_t);
+PyObject *engine_start(Engine *, PyObject *const *, Py_ssize_t);
+PyObject *engine_step(Engine *, PyObject *const *, Py_ssize_t);
+PyObject *engine_meet(Engine *, PyObject *);
+PyObject *engine_trade(Engine *, PyObject *);
+
+/* engine_type.c */
+void engine_halt(Engine *, bool is_broken);
+
+/* port_type.c. These serve an engine's control port too. */
+int read_address(PyObject *, void *address);
+PyObject *send_record(struct port *, PyObject *args);
+PyObject *hand_over(struct node *letters, PyObject *inbox);
+PyObject *unreached_by(struct port *);
+
+#endif

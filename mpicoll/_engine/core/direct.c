@@ -1,0 +1,176 @@
+#include "copy.h"
+#include "step.h"
+
+/* A result of this many bytes would not stay in the cache anyway. */
+enum { STREAM_FROM = 8 * 1024 * 1024 };
+
+/* Peers are taken from the one after this rank, so that all do not turn to rank 0 first. */
+#define EACH_PEER(peer, link)                                                                    \
+    for (int peer = (link)->rank; (peer = peer + 1 == (link)->size ? 0 : peer + 1) != (link)->rank;)
+
+char *cursor_scratch(struct cursor *cursor, struct link *link, size_t bytes)
+{
+    if (cursor->scratch.bytes < bytes) {
+        free(cursor->scratch.data);
+        cursor->scratch.data = aligned_alloc(LINE, round_up(bytes, LINE));
+        cursor->scratch.bytes = cursor->scratch.data ? bytes : 0;
+        if (!cursor->scratch.data)
+            link->failure = NO_MEMORY;
+    }
+    return cursor->scratch.data;
+}
+
+static void deliver(const struct link *link, const struct step *step, struct piece to,
+                    const char *from)
+{
+    size_t result_bytes = step->longest * (gathers(step->movement) ? (size_t)link->size : 1);
+    if (to.bytes && to.data != from)
+        (result_bytes >= STREAM_FROM ? copy_streaming : copy_cached)(to.data, from, to.bytes);
+}
+
+static size_t chunk_of(struct link *link, const struct step *step)
+{
+    bool is_rooted = is_from_root(step->movement) || is_to_root(step->movement);
+    return link->moves->chunk_for(link, step->longest, scatters(step->movement), is_rooted);
+}
+
+/* Sends the next chunk of each piece. With `in_view`, what comes is left where it lands. */
+static void start_round(struct link *link, const struct step *step, const struct cursor *cursor,
+                        bool in_view)
+{
+    const struct moves *moves = link->moves;
+    moves->open_round(link, cursor->chunk, scatters(step->movement), step->in_place);
+    EACH_PEER(peer, link) {
+        struct piece part = part_of(piece_from(step, peer), cursor->at, cursor->chunk);
+        if (part.bytes && flows(step, peer, link->rank))
+            moves->expect(link, peer, (struct piece){in_view ? NULL : part.data, part.bytes});
+    }
+    EACH_PEER(peer, link) {
+        struct piece part = part_of(piece_for(step, peer), cursor->at, cursor->chunk);
+        if (part.bytes && flows(step, link->rank, peer))
+            moves->put(link, peer, part);
+    }
+    moves->close_round(link);
+}
+
+/* Grouped send/recv: gather, scatter, alltoall and the `v` calls; and among few ranks or on a flat
+ * link, broadcast and allgather. */
+enum status exchange(struct link *link, const struct step *step, struct cursor *cursor)
+{
+    int rank = link->rank;
+    BEGIN(cursor->line);
+    cursor->chunk = chunk_of(link, step);
+    for (cursor->at = 0; cursor->at < step->longest; cursor->at += cursor->chunk) {
+        if (cursor->at)
+            YIELD();
+        start_round(link, step, cursor, false);
+        if (flows(step, rank, rank))
+            deliver(link, step, part_of(piece_from(step, rank), cursor->at, cursor->chunk),
+                    part_of(piece_for(step, rank), cursor->at, cursor->chunk).data);
+        AWAIT(link->moves->has_arrived(link));
+        EACH_PEER(peer, link) {
+            if (flows(step, peer, rank))
+                deliver(link, step, part_of(piece_from(step, peer), cursor->at, cursor->chunk),
+                        link->moves->landed_from(link, peer));
+        }
+    }
+    END;
+}
+
+static const char *const *inputs_of(struct link *link, struct cursor *cursor, const char *own)
+{
+    EACH_PEER(peer, link)
+        cursor->inputs[peer] = link->moves->landed_from(link, peer);
+    cursor->inputs[link->rank] = own;
+    return cursor->inputs;
+}
+
+/* Each rank folds all that its result needs. */
+enum status reduce_directly(struct link *link, const struct step *step, struct cursor *cursor)
+{
+    BEGIN(cursor->line);
+    cursor->chunk = chunk_of(link, step);
+    for (cursor->at = 0; cursor->at < step->block; cursor->at += cursor->chunk) {
+        if (cursor->at)
+            YIELD();
+        start_round(link, step, cursor, true);
+        AWAIT(link->moves->has_arrived(link));
+        int count = ranks_folded(step, link->rank, link->size);
+        struct piece own = part_of(piece_for(step, link->rank), cursor->at, cursor->chunk);
+        if (count)
+            reducer_fold(&step->reducer, step->target + cursor->at,
+                         inputs_of(link, cursor, own.data), count, own.bytes, count);
+    }
+    END;
+}
+
+static struct piece slice_of(char *array, const struct step *step, const struct cursor *cursor,
+                             int owner)
+{
+    size_t at = cursor->at + (size_t)owner * cursor->chunk;
+    return part_of((struct piece){array, array ? step->block : 0}, at, cursor->chunk);
+}
+
+static void deal_slices(struct link *link, const struct step *step, const struct cursor *cursor)
+{
+    size_t bytes = slice_of(step->source, step, cursor, link->rank).bytes;
+    link->moves->open_round(link, cursor->chunk, true, false);
+    EACH_PEER(peer, link) {
+        struct piece theirs = slice_of(step->source, step, cursor, peer);
+        if (bytes)
+            link->moves->expect(link, peer, (struct piece){NULL, bytes});
+        if (theirs.bytes)
+            link->moves->put(link, peer, theirs);
+    }
+    link->moves->close_round(link);
+}
+
+static void fold_and_share(struct link *link, const struct step *step, struct cursor *cursor)
+{
+    struct piece own = slice_of(step->source, step, cursor, link->rank);
+    struct piece target = slice_of(step->target, step, cursor, link->rank);
+    const char *const *inputs = inputs_of(link, cursor, own.data);
+    bool has_prefixes = is_scan(step->movement);
+    char *results = target.data && !has_prefixes ? target.data : cursor->scratch.data;
+    if (has_prefixes)
+        reducer_prefixes(&step->reducer, results, cursor->chunk, inputs, link->size, own.bytes);
+    else if (own.bytes)
+        reducer_fold(&step->reducer, results, inputs, link->size, own.bytes, link->size);
+
+    link->moves->open_round(link, cursor->chunk, has_prefixes, false);
+    for (int rank = 0; rank < link->size; rank++) {
+        int count = ranks_folded(step, rank, link->size);
+        char *result = results + (has_prefixes && count ? (size_t)(count - 1) * cursor->chunk : 0);
+        struct piece theirs = slice_of(step->target, step, cursor, rank);
+        if (rank == link->rank) {
+            deliver(link, step, target, result);
+            continue;
+        }
+        if (theirs.bytes)
+            link->moves->expect(link, rank, theirs);
+        if (count && own.bytes)
+            link->moves->put(link, rank, (struct piece){result, own.bytes});
+    }
+    link->moves->close_round(link);
+}
+
+/* Each rank folds one slice for all, so its arithmetic does not grow with their number. */
+enum status reduce_in_slices(struct link *link, const struct step *step, struct cursor *cursor)
+{
+    size_t size = (size_t)link->size;
+    BEGIN(cursor->line);
+    cursor->chunk = link->moves->chunk_for(link, (step->block - 1) / size + 1, true, false);
+    AWAIT(cursor_scratch(cursor, link, cursor->chunk * size));
+    for (cursor->at = 0; cursor->at < step->block; cursor->at += cursor->chunk * size) {
+        if (cursor->at)
+            YIELD();
+        deal_slices(link, step, cursor);
+        AWAIT(link->moves->has_arrived(link));
+        fold_and_share(link, step, cursor);
+        AWAIT(link->moves->has_arrived(link));
+        EACH_PEER(peer, link)
+            deliver(link, step, slice_of(step->target, step, cursor, peer),
+                    link->moves->landed_from(link, peer));
+    }
+    END;
+}

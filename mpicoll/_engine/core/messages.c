@@ -1,0 +1,410 @@
+/* Point-to-point calls.
+ *
+ * A small message travels WHOLE, while its sender has credit; the receiver returns CREDIT as it
+ * receives them. Any other is an OFFER, which the receive that it matches will ACCEPT. The payload
+ * then streams, and SENT vouches that its sender had not given up and reused the buffer. */
+#include "engine.h"
+
+enum {
+    /* What a message that waits costs its receiver, besides its note and payload. */
+    OVERHEAD_BYTES = 96,
+    /* So that a flood of packets does not keep signals and other groups waiting. */
+    PACKETS_A_POLL = 64,
+};
+
+struct peer {
+    struct node in_busy;
+    int rank;
+    struct node outbox;    /* sends whose next packet has yet to leave */
+    struct node accepting; /* receives whose ACCEPT has yet to leave */
+    struct node pouring, draining;
+    size_t vouchers;   /* for the first of `draining` */
+    size_t used, owed; /* credit: this rank's with the peer, and the peer's that is due back */
+    uint64_t sent, received; /* packets */
+};
+
+static struct half *first_of(const struct node *list)
+{
+    return list_is_empty(list) ? NULL : OWNER(list->next, struct half, node);
+}
+
+static struct work *sender_of(struct half *half) { return OWNER(half, struct work, message.send); }
+static struct work *receiver_of(struct half *half) { return OWNER(half, struct work, message.receive); }
+
+static void *checked(struct engine *engine, void *memory)
+{
+    if (!memory)
+        engine->link->failure = NO_MEMORY;
+    return memory;
+}
+
+static struct peer *peer_of(struct engine *engine, int rank)
+{
+    struct peer *peer = engine->peers[rank];
+    if (!peer && (peer = engine->peers[rank] = checked(engine, calloc(1, sizeof *peer)))) {
+        peer->rank = rank;
+        list_init(&peer->outbox);
+        list_init(&peer->accepting);
+        list_init(&peer->pouring);
+        list_init(&peer->draining);
+    }
+    return peer;
+}
+
+static void stir(struct engine *engine, struct peer *peer)
+{
+    if (!peer->in_busy.next)
+        list_append(&engine->busy_peers, &peer->in_busy);
+}
+
+static void enqueue(struct engine *engine, struct peer *peer, struct node *list, struct half *half,
+                    enum stage stage)
+{
+    list_remove(&half->node);
+    list_append(list, &half->node);
+    half->stage = stage;
+    stir(engine, peer);
+}
+
+static bool is_pending(const struct half *half)
+{
+    return half->stage != ABSENT && half->stage != COMPLETE;
+}
+
+static void complete(struct engine *engine, struct work *work, struct half *half)
+{
+    list_remove(&half->node);
+    half->stage = COMPLETE;
+    if (is_pending(&work->message.send) || is_pending(&work->message.receive))
+        return;
+    engine->messages--;
+    if (work->message.receive.flags & IS_ENVELOPE && !work->is_inner)
+        work_hold(engine, work);
+    else
+        work_end(engine, work);
+}
+
+static const struct note *note_of(const struct packet *packet) { return (const void *)(packet + 1); }
+
+static size_t cost_of(const struct note *note, size_t payload_bytes)
+{
+    return OVERHEAD_BYTES + note->bytes + payload_bytes;
+}
+
+/* Finds the message a place. False, with the link failed, when out of memory. */
+static bool make_room(struct engine *engine, struct work *work, uint8_t flags, const struct note *note)
+{
+    struct half *receive = &work->message.receive;
+    bool is_envelope = flags & IS_ENVELOPE;
+    work->message.is_misfit =
+        !is_envelope && ((flags ^ receive->flags) & IS_OBJECT ||
+                         (work->has_out && note_key(note) != work->signature.data_key));
+    receive->flags = flags;
+    if (work->has_out && !is_envelope && !work->message.is_misfit)
+        return true;
+    if (!(work->learned = checked(engine, malloc(note->bytes))))
+        return false;
+    memcpy(work->learned, note, note->bytes);
+    receive->stream.piece = (struct piece){NULL, 0};
+    if (work->message.is_misfit)
+        return true;
+    work->owns_target = true;
+    work->step.target = checked(engine, allocate_result(note_payload(note)));
+    receive->stream.piece = (struct piece){work->step.target, note_payload(note)};
+    return work->step.target;
+}
+
+static void match(struct engine *engine, struct half *receive, struct mailbox *of_sender,
+                  const struct packet *packet, const struct note *note, const char *payload)
+{
+    struct work *work = receiver_of(receive);
+    struct peer *peer = peer_of(engine, packet->source);
+    of_sender->received++;
+    receive->peer = packet->source;
+    receive->stage = OFFERED;
+    if (!peer || !make_room(engine, work, packet->flags, note))
+        return;
+    if (packet->type == OFFER) {
+        receive->number = packet->value;
+        enqueue(engine, peer, &peer->accepting, receive, OFFERED);
+        return;
+    }
+    if (receive->stream.piece.bytes)
+        copy_cached(receive->stream.piece.data, payload, receive->stream.piece.bytes);
+    if (peer->rank != engine->link->rank) {
+        peer->owed += cost_of(note, packet->payload_bytes);
+        if (peer->owed >= engine->credit / 4)
+            stir(engine, peer);
+    }
+    complete(engine, work, receive);
+}
+
+static void arrive(struct engine *engine, const struct packet *packet, const struct note *note,
+                   const char *payload)
+{
+    struct matcher *matcher = &engine->matcher;
+    struct mailbox *mailbox = checked(engine, mailbox_of(matcher, packet->source, packet->tag));
+    struct half *receive = mailbox ? matcher_take_receive(matcher, mailbox) : NULL;
+    if (receive) {
+        match(engine, receive, mailbox, packet, note, payload);
+        return;
+    }
+    size_t head = sizeof *packet + note->bytes, bytes = packet->type == WHOLE ? note_payload(note) : 0;
+    struct early_message *early = mailbox ? malloc(sizeof *early + head + bytes) : NULL;
+    if (!early || !matcher_add_message(matcher, mailbox, early)) {
+        free(early);
+        engine->link->failure = NO_MEMORY;
+        return;
+    }
+    memcpy(early->packet, packet, sizeof *packet);
+    memcpy(early->packet + sizeof *packet, note, note->bytes);
+    if (bytes)
+        copy_cached(early->packet + head, payload, bytes);
+}
+
+static void take(struct engine *engine, struct peer *peer, const struct packet *packet)
+{
+    switch (packet->type) {
+    case WHOLE:
+    case OFFER:
+        arrive(engine, packet, note_of(packet), (const char *)(packet + 1) + note_of(packet)->bytes);
+        return;
+    case ACCEPT: {
+        struct half *send = (struct half *)(uintptr_t)packet->value;
+        if (packet->flags & IS_UNWANTED)
+            complete(engine, sender_of(send), send);
+        else
+            enqueue(engine, peer, &peer->pouring, send, STREAMING);
+        return;
+    }
+    case PART:
+        /* The first that is not full: a full one may still wait for its voucher. */
+        EACH(at, &peer->draining) {
+            struct stream *stream = &OWNER(at, struct half, node)->stream;
+            if (stream->done < stream->piece.bytes) {
+                copy_cached(stream->piece.data + stream->done, (const char *)(packet + 1),
+                            packet->payload_bytes);
+                stream->done += packet->payload_bytes;
+                break;
+            }
+        }
+        return;
+    case SENT:
+        peer->vouchers++;
+        return;
+    default:
+        peer->used -= packet->value;
+    }
+}
+
+static bool emit(struct engine *engine, struct peer *peer, struct packet packet,
+                 const struct note *note, const char *payload)
+{
+    packet.source = engine->link->rank;
+    bool is_sent = engine->link->moves->send(engine->link, peer->rank, &packet, note, payload);
+    peer->sent += is_sent;
+    return is_sent;
+}
+
+/* Takes the first of the outbox a stage further. */
+static bool send_next(struct engine *engine, struct peer *peer, struct half *send)
+{
+    struct link *link = engine->link;
+    const struct note *note = sender_of(send)->note;
+    struct piece payload = send->stream.piece;
+    struct packet packet = {OFFER, send->flags, .tag = send->tag, .value = (uintptr_t)send};
+    size_t cost = cost_of(note, payload.bytes);
+    if (send->stage == FLUSHING) {
+        if (!link->moves->is_flushed(link, peer->rank))
+            return false;
+        complete(engine, sender_of(send), send);
+    } else if (send->stage == VOUCHING) {
+        if (!emit(engine, peer, (struct packet){SENT}, NULL, NULL))
+            return false;
+        send->stage = FLUSHING;
+    } else if (payload.bytes <= link->eager_bytes && peer->used + cost <= engine->credit &&
+               !(send->flags & IS_ENVELOPE)) {
+        packet.type = WHOLE;
+        packet.payload_bytes = (uint32_t)payload.bytes;
+        if (!emit(engine, peer, packet, note, payload.data))
+            return false;
+        peer->used += cost;
+        send->stage = FLUSHING;
+    } else {
+        if (!emit(engine, peer, packet, note, NULL))
+            return false;
+        list_remove(&send->node);
+        send->stage = OFFERED;
+    }
+    return true;
+}
+
+static bool accept_next(struct engine *engine, struct peer *peer, struct half *receive)
+{
+    bool is_unwanted = receiver_of(receive)->message.is_misfit;
+    struct packet packet = {ACCEPT, is_unwanted ? IS_UNWANTED : 0, .value = receive->number};
+    if (!emit(engine, peer, packet, NULL, NULL))
+        return false;
+    if (is_unwanted)
+        complete(engine, receiver_of(receive), receive);
+    else
+        enqueue(engine, peer, &peer->draining, receive, STREAMING);
+    return true;
+}
+
+static bool serve(struct engine *engine, struct peer *peer)
+{
+    struct link *link = engine->link;
+    bool moved = false;
+    struct half *half;
+    while ((half = first_of(&peer->accepting)) && accept_next(engine, peer, half))
+        moved = true;
+    if ((half = first_of(&peer->draining))) {
+        enum status status = link->moves->drain(link, peer->rank, &half->stream);
+        moved |= status == MOVED || (status == FINISHED && peer->vouchers);
+        if (status == FINISHED && peer->vouchers) {
+            peer->vouchers--;
+            complete(engine, receiver_of(half), half);
+        }
+    }
+    if ((half = first_of(&peer->pouring))) {
+        bool is_empty = !half->stream.piece.bytes;
+        enum status status = is_empty ? FINISHED : link->moves->pour(link, peer->rank, &half->stream);
+        moved |= status != BLOCKED;
+        if (status == FINISHED)
+            enqueue(engine, peer, &peer->outbox, half, VOUCHING);
+    }
+    while ((half = first_of(&peer->outbox)) && !link->failure && send_next(engine, peer, half))
+        moved = true;
+    bool owes = peer->owed >= engine->credit / 4;
+    if (owes && emit(engine, peer, (struct packet){CREDIT, .value = peer->owed}, NULL, NULL))
+        peer->owed = owes = 0;
+    if (!owes && list_is_empty(&peer->outbox) && list_is_empty(&peer->accepting) &&
+        list_is_empty(&peer->pouring) && list_is_empty(&peer->draining))
+        list_remove(&peer->in_busy);
+    return moved;
+}
+
+bool messages_poll(struct engine *engine)
+{
+    struct link *link = engine->link;
+    bool moved = false, has_asked = engine->messages;
+    const struct packet *packet;
+    /* It stops once all receives are served: a message that is left for a later one is then copied
+     * only once. */
+    for (int count = 0; count < PACKETS_A_POLL && (engine->messages || !has_asked) &&
+                        !link->failure && (packet = link->moves->peek(link)); count++) {
+        struct peer *peer = peer_of(engine, packet->source);
+        bool is_part = packet->type == PART;
+        if (peer)
+            peer->received++;
+        if (peer && !engine->is_stopped)
+            take(engine, peer, packet);
+        link->moves->consume(link);
+        moved = true;
+        if (is_part) /* so that this rank's own stream keeps pace */
+            break;
+    }
+    EACH(at, &engine->busy_peers)
+        moved |= !link->failure && serve(engine, OWNER(at, struct peer, in_busy));
+    return moved;
+}
+
+static void start_receive(struct engine *engine, struct half *receive)
+{
+    struct matcher *matcher = &engine->matcher;
+    struct mailbox *mailbox = checked(engine, mailbox_of(matcher, receive->peer, receive->tag));
+    struct early_message *early = mailbox ? matcher_take_message(mailbox) : NULL;
+    if (early) {
+        const struct packet *packet = (const void *)early->packet;
+        match(engine, receive, mailbox_of(matcher, packet->source, packet->tag), packet,
+              note_of(packet), (const char *)(packet + 1) + note_of(packet)->bytes);
+        free(early);
+    } else if (mailbox) {
+        receive->number = engine->receives++;
+        matcher_add_receive(matcher, mailbox, receive);
+    }
+}
+
+static void start_send(struct engine *engine, struct work *work, struct half *send)
+{
+    struct mailbox *mailbox = checked(engine, mailbox_of(&engine->matcher, send->peer, send->tag));
+    struct peer *peer = peer_of(engine, send->peer);
+    if (!mailbox || !peer)
+        return;
+    send->number = mailbox->sent++;
+    if (send->peer == engine->link->rank) { /* which never waits */
+        struct packet packet = {WHOLE, send->flags, send->peer, send->tag};
+        arrive(engine, &packet, work->note, send->stream.piece.data);
+        complete(engine, work, send);
+        return;
+    }
+    enqueue(engine, peer, &peer->outbox, send, WAITING);
+    serve(engine, peer);
+}
+
+void message_start(struct engine *engine, struct work *work)
+{
+    struct half *send = &work->message.send, *receive = &work->message.receive;
+    bool sends = send->stage != ABSENT, receives = receive->stage != ABSENT;
+    engine->messages++;
+    if (!sends && !receives)
+        complete(engine, work, send);
+    if (sends && receives && overlap(send->stream.piece, receive->stream.piece)) {
+        if (!(work->copy = checked(engine, allocate_result(send->stream.piece.bytes))))
+            return;
+        copy_cached(work->copy, send->stream.piece.data, send->stream.piece.bytes);
+        send->stream.piece.data = work->copy;
+    }
+    if (sends)
+        start_send(engine, work, send);
+    if (receives)
+        start_receive(engine, receive);
+    if (receives && receive->stage == COMPLETE && engine->peers[receive->peer]->in_busy.next)
+        serve(engine, engine->peers[receive->peer]); /* the credit that it may owe */
+}
+
+bool message_withdraw(struct engine *engine, struct work *work)
+{
+    struct half *receive = &work->message.receive;
+    if (work->form != MESSAGE || work->message.send.stage != ABSENT || receive->stage != WAITING)
+        return false;
+    if (receive->node.next) {
+        matcher_remove_receive(&engine->matcher, receive);
+        engine->messages--;
+    }
+    return true;
+}
+
+void messages_abandon(struct engine *engine)
+{
+    EACH(at, &engine->others) {
+        struct work *work = OWNER(at, struct work, node);
+        if (work->form != MESSAGE)
+            continue;
+        struct half *send = &work->message.send, *receive = &work->message.receive;
+        mpi_abandon(&send->stream.request, false, &work->holds, NULL);
+        mpi_abandon(&receive->stream.request, true, &work->holds, NULL);
+        list_remove(&send->node);
+        list_remove(&receive->node);
+    }
+    EACH(at, &engine->busy_peers)
+        list_remove(at);
+    engine->messages = 0;
+}
+
+void messages_free(struct engine *engine)
+{
+    matcher_free(&engine->matcher);
+    for (int rank = 0; engine->peers && rank < engine->address.size; rank++)
+        free(engine->peers[rank]);
+    free(engine->peers);
+    engine->peers = NULL;
+}
+
+void packet_counts(const struct engine *engine, int rank, uint64_t *sent, uint64_t *received)
+{
+    const struct peer *peer = engine->peers ? engine->peers[rank] : NULL;
+    *sent = peer ? peer->sent : 0;
+    *received = peer ? peer->received : 0;
+}

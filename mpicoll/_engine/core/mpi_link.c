@@ -1,0 +1,382 @@
+/* The link between any ranks. A meeting is recursive doubling: in each of log N rounds two ranks
+ * swap all that they have heard, and merge it.
+ *
+ * A rank that gives a call up may reuse its buffer while MPI can still read it. So a large transfer
+ * counts only with its voucher, which the sender posts once MPI has done with the buffer. */
+#include "cube.h"
+#include "mpi.h"
+
+enum {
+    RIDING_BYTES = 4096 + 128,
+    LONGEST_MESSAGE = 3 * RIDING_BYTES + LONGEST_RIDING_NOTE,
+    /* Up to here a round sends a copy, and needs no voucher. */
+    COPIED_BYTES = 4096,
+    ROUND_BYTES = 4 << 20,
+    LEAST_CHUNK = 64 << 10,
+    /* MPI may copy a message whole without returning, so this bounds the wait for a signal
+     * handler, and keeps counts below 2^31. */
+    WAVE_BYTES = 16 << 20,
+};
+
+/* Unless bodies are folded, each has one of these before it, and is padded to their size. */
+struct label {
+    alignas(16) int32_t rank;
+    uint32_t bytes;
+};
+
+struct message {
+    struct signature signature;
+    alignas(16) char body[LONGEST_MESSAGE];
+};
+
+struct transfer {
+    uintptr_t request, voucher;
+    int peer;
+    bool is_receive, owes_voucher;
+    struct piece scratch; /* kept between rounds: fresh pages cost more than the copy */
+};
+
+struct mpi_link {
+    struct link link;
+    const struct address *address;
+
+    struct cube cube;
+    int line, bit;
+    struct message *outbox, *inbox;
+    uintptr_t sending, receiving;
+    const struct reducer *fold;
+
+    struct transfer *transfers;
+    size_t count, capacity, settled;
+    bool in_place;
+
+    struct port port;
+    struct letter *letter;
+    const char *places[]; /* by rank: its body in a meeting, or what it sent in a round */
+};
+
+static struct mpi_link *self_of(struct link *link) { return (struct mpi_link *)(void *)link; }
+
+static char *open_meeting(struct link *link, size_t bytes)
+{
+    (void)bytes;
+    return self_of(link)->outbox->body + sizeof(struct label);
+}
+
+static void post(struct link *link, const struct signature *signature, const struct reducer *fold)
+{
+    struct mpi_link *self = self_of(link);
+    struct message *own = self->outbox;
+    uint32_t bytes = signature->body_bytes;
+    own->signature = *signature;
+    own->signature.flags |= fold ? FOLDS : 0;
+    if (bytes) {
+        memcpy(own->body, &(struct label){link->rank, bytes}, sizeof(struct label));
+        own->signature.body_bytes = (uint32_t)(sizeof(struct label) + round_up(bytes, 16));
+    }
+    self->fold = fold;
+}
+
+static void swap(struct mpi_link *self, int peer, bool sends, bool receives)
+{
+    size_t bytes = sizeof(struct signature) + self->outbox->signature.body_bytes;
+    if (sends)
+        mpi_send(self->address, peer, MEETING_TAG, (struct piece){(char *)self->outbox, bytes},
+                 &self->sending, &self->link.failure);
+    if (receives)
+        mpi_receive(self->address, peer, MEETING_TAG,
+                    (struct piece){(char *)self->inbox, sizeof *self->inbox}, &self->receiving,
+                    &self->link.failure);
+}
+
+static bool has_swapped(struct mpi_link *self)
+{
+    int *failure = &self->link.failure;
+    return mpi_is_over(&self->sending, failure) && mpi_is_over(&self->receiving, failure) &&
+           !*failure;
+}
+
+static void merge(struct mpi_link *self, bool is_from_lower)
+{
+    struct message *own = self->outbox, *other = self->inbox;
+    struct signature *all = &own->signature;
+    size_t bytes = other->signature.body_bytes;
+    signature_merge(all, &other->signature);
+    if (!(all->flags & FOLDS) && all->body_bytes + bytes > LONGEST_MESSAGE)
+        all->flags |= FAULTY;
+    if (all->flags & (FAULTY | IN_PYTHON)) {
+        all->body_bytes = 0;
+    } else if (self->fold) {
+        /* In rank order on both sides, for the same bits. */
+        char *mine = own->body + sizeof(struct label), *theirs = other->body + sizeof(struct label);
+        self->fold->combine(mine, is_from_lower ? theirs : mine, is_from_lower ? mine : theirs,
+                            ((struct label *)(void *)own->body)->bytes);
+    } else {
+        memcpy(own->body + all->body_bytes, other->body, bytes);
+        all->body_bytes += (uint32_t)bytes;
+    }
+}
+
+static enum status double_recursively(struct mpi_link *self)
+{
+    const struct cube *cube = &self->cube;
+    BEGIN(self->line);
+    if (cube->host >= 0) {
+        swap(self, cube->host, true, true);
+        AWAIT(has_swapped(self));
+        memcpy(self->outbox, self->inbox,
+               sizeof(struct signature) + self->inbox->signature.body_bytes);
+        FINISH();
+    }
+    if (cube->guest >= 0) {
+        swap(self, cube->guest, false, true);
+        AWAIT(has_swapped(self));
+        merge(self, false);
+    }
+    for (self->bit = 1; self->bit < cube->corners; self->bit *= 2) {
+        swap(self, cube_rank_at(cube, cube->corner ^ self->bit), true, true);
+        AWAIT(has_swapped(self));
+        merge(self, cube->corner & self->bit);
+    }
+    if (cube->guest >= 0) {
+        swap(self, cube->guest, true, false);
+        AWAIT(has_swapped(self));
+    }
+    END;
+}
+
+static bool has_met(struct link *link, struct signature *all)
+{
+    struct mpi_link *self = self_of(link);
+    if (double_recursively(self) != FINISHED)
+        return false;
+    *all = self->outbox->signature;
+    for (size_t at = 0; at < all->body_bytes;) {
+        const struct label *label = (const void *)(self->outbox->body + at);
+        self->places[all->flags & FOLDS ? 0 : label->rank] = (const char *)(label + 1);
+        at += sizeof *label + round_up(label->bytes, 16);
+    }
+    return true;
+}
+
+static const char *place_of(struct link *link, int rank) { return self_of(link)->places[rank]; }
+
+static size_t chunk_for(struct link *link, size_t longest, bool per_peer, bool is_rooted)
+{
+    (void)longest, (void)per_peer, (void)is_rooted;
+    return larger(round_down(ROUND_BYTES / larger((size_t)link->size - 1, 1), LINE), LEAST_CHUNK);
+}
+
+static void open_round(struct link *link, size_t chunk, bool per_peer, bool in_place)
+{
+    (void)chunk, (void)per_peer;
+    struct mpi_link *self = self_of(link);
+    self->count = self->settled = 0;
+    self->in_place = in_place;
+}
+
+/* NULL if it failed. */
+static struct transfer *add_transfer(struct mpi_link *self, int peer, size_t scratch_bytes)
+{
+    if (self->count == self->capacity) {
+        size_t capacity = larger(2 * self->capacity, 4);
+        struct transfer *more = realloc(self->transfers, capacity * sizeof *more);
+        if (!more) {
+            self->link.failure = NO_MEMORY;
+            return NULL;
+        }
+        memset(more + self->count, 0, (capacity - self->count) * sizeof *more);
+        self->transfers = more;
+        self->capacity = capacity;
+    }
+    struct transfer *transfer = &self->transfers[self->count];
+    struct piece scratch = transfer->scratch;
+    if (scratch.bytes < scratch_bytes) {
+        free(scratch.data);
+        scratch.data = aligned_alloc(LINE, round_up(scratch_bytes, LINE));
+        scratch.bytes = scratch.data ? scratch_bytes : 0;
+    }
+    *transfer = (struct transfer){.peer = peer, .scratch = scratch};
+    if (scratch.bytes < scratch_bytes) {
+        self->link.failure = NO_MEMORY;
+        return NULL;
+    }
+    self->count++;
+    return transfer;
+}
+
+static void expect(struct link *link, int peer, struct piece piece)
+{
+    struct mpi_link *self = self_of(link);
+    /* In place, the target is written only once all that is put has been read. */
+    bool is_kept = !piece.data || self->in_place;
+    struct transfer *transfer = add_transfer(self, peer, is_kept ? piece.bytes : 0);
+    if (!transfer)
+        return;
+    transfer->is_receive = true;
+    self->places[peer] = piece.data = is_kept ? transfer->scratch.data : piece.data;
+    mpi_receive(self->address, peer, ROUND_TAG, piece, &transfer->request, &link->failure);
+    if (piece.bytes > COPIED_BYTES)
+        mpi_receive(self->address, peer, ROUND_TAG, (struct piece){piece.data, 0},
+                    &transfer->voucher, &link->failure);
+}
+
+static void put(struct link *link, int peer, struct piece piece)
+{
+    struct mpi_link *self = self_of(link);
+    bool is_copied = piece.bytes <= COPIED_BYTES;
+    struct transfer *transfer = add_transfer(self, peer, is_copied ? piece.bytes : 0);
+    if (!transfer)
+        return;
+    if (is_copied)
+        piece.data = memcpy(transfer->scratch.data, piece.data, piece.bytes);
+    transfer->owes_voucher = !is_copied;
+    mpi_send(self->address, peer, ROUND_TAG, piece, &transfer->request, &link->failure);
+}
+
+static void close_round(struct link *link) { (void)link; }
+
+static bool has_arrived(struct link *link)
+{
+    struct mpi_link *self = self_of(link);
+    static char nothing;
+    /* Sends first: each peer waits for this rank's voucher as this one does for the peer's. */
+    for (size_t index = self->settled; index < self->count && !link->failure; index++) {
+        struct transfer *transfer = &self->transfers[index];
+        if (transfer->owes_voucher && mpi_is_over(&transfer->request, &link->failure) &&
+            !link->failure) {
+            transfer->owes_voucher = false;
+            mpi_send(self->address, transfer->peer, ROUND_TAG, (struct piece){&nothing, 0},
+                     &transfer->voucher, &link->failure);
+        }
+    }
+    for (; self->settled < self->count; self->settled++) {
+        struct transfer *transfer = &self->transfers[self->settled];
+        if (transfer->owes_voucher || !mpi_is_over(&transfer->request, &link->failure) ||
+            !mpi_is_over(&transfer->voucher, &link->failure))
+            return false;
+    }
+    return !link->failure;
+}
+
+static void heed_port(struct mpi_link *self)
+{
+    if (self->port.failure)
+        self->link.failure = self->port.failure;
+}
+
+static bool send(struct link *link, int peer, const struct packet *packet, const struct note *note,
+                 const char *payload)
+{
+    size_t note_bytes = note ? note->bytes : 0, head = sizeof *packet + note_bytes;
+    struct letter *letter = letter_new(peer, head + packet->payload_bytes);
+    if (!letter) {
+        link->failure = NO_MEMORY;
+        return false;
+    }
+    memcpy(letter->data, packet, sizeof *packet);
+    if (note)
+        memcpy(letter->data + sizeof *packet, note, note_bytes);
+    if (packet->payload_bytes)
+        memcpy(letter->data + head, payload, packet->payload_bytes);
+    port_send(&self_of(link)->port, letter);
+    heed_port(self_of(link));
+    return true;
+}
+
+static bool is_flushed(struct link *link, int peer)
+{
+    bool has_left = port_is_flushed(&self_of(link)->port, peer);
+    heed_port(self_of(link));
+    return has_left && !link->failure;
+}
+
+static const struct packet *peek(struct link *link)
+{
+    struct mpi_link *self = self_of(link);
+    self->letter = port_take(&self->port);
+    heed_port(self);
+    return self->letter ? (const void *)self->letter->data : NULL;
+}
+
+static void consume(struct link *link) { free(self_of(link)->letter); }
+
+static enum status flow(struct link *link, int peer, struct stream *stream, bool sends)
+{
+    enum status status = BLOCKED;
+    if (stream->done == stream->piece.bytes)
+        return FINISHED;
+    if (!stream->wave) {
+        struct piece wave = part_of(stream->piece, stream->done, WAVE_BYTES);
+        stream->wave = wave.bytes;
+        (sends ? mpi_send : mpi_receive)(self_of(link)->address, peer, STREAM_TAG, wave,
+                                         &stream->request, &link->failure);
+        status = MOVED;
+    }
+    if (!mpi_is_over(&stream->request, &link->failure) || link->failure)
+        return status;
+    stream->done += stream->wave;
+    stream->wave = 0;
+    return stream->done == stream->piece.bytes ? FINISHED : MOVED;
+}
+
+static enum status pour(struct link *link, int peer, struct stream *stream)
+{
+    return flow(link, peer, stream, true);
+}
+
+static enum status drain(struct link *link, int peer, struct stream *stream)
+{
+    return flow(link, peer, stream, false);
+}
+
+static void abandon(struct link *link, int *holds)
+{
+    struct mpi_link *self = self_of(link);
+    mpi_abandon(&self->sending, false, NULL, self->outbox);
+    mpi_abandon(&self->receiving, true, NULL, self->inbox);
+    self->outbox = self->inbox = NULL;
+    for (size_t index = 0; index < self->capacity; index++) {
+        struct transfer *transfer = &self->transfers[index];
+        mpi_abandon(&transfer->voucher, transfer->is_receive, NULL, NULL);
+        mpi_abandon(&transfer->request, transfer->is_receive, holds, transfer->scratch.data);
+    }
+    self->count = self->capacity = 0;
+}
+
+static void destroy(struct link *link)
+{
+    struct mpi_link *self = self_of(link);
+    abandon(link, NULL);
+    port_close(&self->port);
+    free(self->transfers);
+    free(self);
+}
+
+static const struct moves MOVES = {
+    open_meeting, post, has_met, place_of,
+    chunk_for, open_round, expect, put, close_round, has_arrived, place_of,
+    send, is_flushed, peek, consume,
+    pour, drain,
+    abandon, destroy,
+};
+
+struct link *mpi_link(const struct address *address)
+{
+    size_t size = (size_t)address->size, share = round_down(RIDING_BYTES / size, 16);
+    struct mpi_link *self = calloc(1, sizeof *self + size * sizeof *self->places);
+    if (!self)
+        return NULL;
+    self->link = (struct link){&MOVES, address->rank, address->size, .sole_body = RIDING_BYTES,
+                               .each_body = share - smaller(share, sizeof(struct label)),
+                               .eager_bytes = 4096};
+    self->address = address;
+    self->cube = cube_of(address->rank, address->size, 0);
+    port_open(&self->port, address, PACKET_TAG);
+    self->outbox = calloc(1, sizeof *self->outbox);
+    self->inbox = calloc(1, sizeof *self->inbox);
+    if (self->outbox && self->inbox)
+        return &self->link;
+    destroy(&self->link);
+    return NULL;
+}

@@ -1,1 +1,0 @@
-"""The ways that ranks meet and move data."""

@@ -1,1 +1,0 @@
-"""The transport for groups that span nodes, and the fallback of all others."""

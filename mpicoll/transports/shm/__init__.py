@@ -1,1 +1,0 @@
-"""The transport for host arrays in a group on one node."""
