@@ -16,7 +16,7 @@ test: $(VENV)/with-test
 
 # Takes 16 GiB of memory, and minutes.
 test-long: $(VENV)/with-test
-	TEST_LONG=1 $(BIN)/python -m pytest tests/test_long.py $(PYTEST_ARGS)
+	TEST_LONG=1 $(BIN)/python -m pytest tests/engine/test_long.py $(PYTEST_ARGS)
 	TEST_SANITIZER=thread $(BIN)/python -m pytest tests/native
 	TEST_SANITIZER=address $(BIN)/python -m pytest tests/native
 

@@ -12,17 +12,17 @@ import mpicoll
 # The file, the statement to drop from it, and the test that then has to fail.
 MISTAKES = {
     "a stream wait": (
-        "gpu/work.py",
+        "_gpu/work.py",
         "self.gpu.runtime.streamWaitEvent(stream, event.ptr)",
         "test_streams.py::test_a_call_follows_the_callers_stream_and_ends_with_the_device[False]",
     ),
     "a groupEnd": (
-        "transports/nccl/launcher.py",
+        "_gpu/nccl/launcher.py",
         "nccl.groupEnd()",
         "test_routes.py::test_the_root_receives_straight_into_out_in_one_group[gather]",
     ),
     "a buffer hold": (
-        "gpu/kinds.py",
+        "_gpu/kinds.py",
         "work.held.append(value)",
         "test_streams.py::test_buffers_are_held_until_the_device_has_finished",
     ),

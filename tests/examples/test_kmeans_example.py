@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from jobs import run_job
 
-KMEANS = Path(__file__).resolve().parents[1] / "examples" / "kmeans.py"
+KMEANS = Path(__file__).resolve().parents[2] / "examples" / "kmeans.py"
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,6 @@
 """Jobs of 4 ranks under Managed, in which one is killed at a random moment.
 
-For the figures: `python tests/failures/random_kills.py RUNS [RANKS,RANKS]`.
+For the figures: `python tests/groups/wrappers/random_kills.py RUNS [RANKS,RANKS]`.
 """
 
 import json
@@ -68,7 +68,7 @@ def kill_one(seed, ranks):
 
 
 if __name__ == "__main__":
-    sys.path.insert(0, str(Path(__file__).parents[1]))
+    sys.path.insert(0, str(Path(__file__).parents[2]))
     placement = tuple(map(int, (sys.argv[2:] or ["4"])[0].split(",")))
     seconds = [kill_one(seed, placement) for seed in range(int(sys.argv[1]))]
     print(
