@@ -14,6 +14,19 @@ def pytest_ignore_collect(collection_path, config):
     return None
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(items):
+    """Gives the markers that follow from a test's arguments. setup.cfg explains them."""
+    for item in items:
+        if "slurm" in item.fixturenames:
+            item.add_marker("slurm")
+            item.add_marker("wide")
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        if isinstance(parameters.get("ranks"), tuple):
+            item.add_marker("two_nodes")
+            item.add_marker("wide")
+
+
 @pytest.fixture(scope="session")
 def streams():
     import memories

@@ -11,7 +11,7 @@ import pytest
 from faults import check
 from jobs import TESTS, run_python
 
-pytestmark = pytest.mark.packaging
+pytestmark = [pytest.mark.wide, pytest.mark.packaging]
 
 
 def call(*argv, cwd, env=None):

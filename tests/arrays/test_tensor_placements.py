@@ -5,7 +5,10 @@ import importlib.util
 import pytest
 from jobs import TESTS, run_script, run_suite
 
-pytestmark = pytest.mark.skipif(importlib.util.find_spec("torch") is None, reason="needs torch")
+pytestmark = [
+    pytest.mark.wide,
+    pytest.mark.skipif(importlib.util.find_spec("torch") is None, reason="needs torch"),
+]
 
 # The files whose arrays follow TEST_ARRAYS.
 ON_TENSORS = [

@@ -40,6 +40,7 @@ def importing_from(folder):
     return {"PYTHONPATH": os.pathsep.join([str(folder), *sys.path])}
 
 
+@pytest.mark.each_mpi
 def test_alone_it_prints_a_table():
     job = run_python(DOCTOR, env={"MPICOLL_TRANSPORT": None})
     assert (job.returncode, job.stderr) == (0, ""), job
@@ -56,6 +57,7 @@ def test_alone_it_prints_a_table():
 @pytest.mark.parametrize(
     ("ranks", "nodes", "transport"), [(2, [0, 0], "shm"), ((2, 1), [0, 0, 2], "mpi")]
 )
+@pytest.mark.each_mpi
 def test_under_a_launcher_it_reports_on_the_job(ranks, nodes, transport):
     report = examine(ranks=ranks)
     assert report["ok"] and "host arrays" in having("ok", report), report
@@ -97,6 +99,7 @@ def test_what_only_slows_a_job_is_a_warning(tmp_path):
     assert report["ok"]
 
 
+@pytest.mark.each_mpi
 def test_it_survives_an_mpi_that_aborts_at_start_up():
     env = {"UCX_TLS": "absent", "FI_PROVIDER": "absent", "OMPI_MCA_pml": "absent"}
     report = examine(env=env | {"I_MPI_FABRICS": "ofi"})
@@ -111,6 +114,7 @@ def test_it_survives_a_hang(tmp_path):
 
 
 @pytest.mark.parametrize("plugin", ["none", "pmi2", "pmix"])
+@pytest.mark.each_mpi
 def test_under_srun_a_wrong_plugin_is_a_problem(slurm, plugin):
     right = "pmix" if mpiexec.mpi_library().has_pmix else "pmi2"
     srun = ["srun", f"--mpi={plugin}", "--nodes=2", "--kill-on-bad-exit"]

@@ -10,6 +10,8 @@ from jobs import run_python, start_python
 import mpicoll
 from mpicoll._cli import main
 
+pytestmark = pytest.mark.each_mpi
+
 RUN = ["-m", "mpicoll", "run"]
 
 REPORT = """

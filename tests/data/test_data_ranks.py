@@ -8,6 +8,7 @@ SINGLE = {"MPI4PY_RC_THREAD_LEVEL": "single"}
 @pytest.mark.parametrize(
     "ranks, env", [(3, {}), ((1, 1), SINGLE)], ids=["one node", "two nodes at THREAD_SINGLE"]
 )
+@pytest.mark.wide
 def test_on_every_rank(ranks, env, tmp_path):
     run_suite(TESTS / "data/rank_cases.py", ranks=ranks, env={**env, "TEST_EVENTS": tmp_path})
 

@@ -9,6 +9,7 @@ on_each_transport = pytest.mark.parametrize("ranks", [2, (1, 1)], ids=str)
 
 
 @on_one_node_and_two
+@pytest.mark.each_mpi
 def test_ctrl_c_during_a_wait_breaks_the_group(ranks):
     check(
         """
@@ -231,6 +232,7 @@ def test_abort_from_a_handler_or_a_thread_ends_the_wait(ranks):
     [(2, "os._exit"), (2, "exception"), (2, "multiprocessing"), ((1, 1), "sys.exit")],
     ids=str,
 )
+@pytest.mark.each_mpi
 def test_a_forked_child_is_refused_and_leaves_the_parents_group_alone(ranks, ending):
     check(
         """

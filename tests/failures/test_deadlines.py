@@ -12,6 +12,7 @@ SINGLE = {"MPI4PY_RC_THREAD_LEVEL": "single"}
     [(3, {}), ((2, 1), {}), ((2, 1), SINGLE)],
     ids=["one node", "two nodes", "no threads"],
 )
+@pytest.mark.each_mpi
 def test_the_timeout_names_the_late_rank_which_then_learns_of_it(ranks, env):
     check(
         """
@@ -110,6 +111,8 @@ def test_a_stopped_rank_is_named(ranks):
 @pytest.mark.parametrize(
     ("ranks", "transport"), [(2, "shm"), (2, "mpi"), ((1, 1), "auto")], ids=str
 )
+@pytest.mark.each_mpi
+@pytest.mark.wide
 def test_a_peer_that_resumes_an_abandoned_transfer_is_right_or_raises(ranks, transport):
     # With no threads, rank 1's work stands still from the moment that it stops polling.
     check(
@@ -179,6 +182,7 @@ def test_a_receive_has_a_deadline(ranks):
 
 
 @pytest.mark.parametrize("ranks", [2, (1, 1)], ids=str)
+@pytest.mark.each_mpi
 def test_a_late_receiver_never_reads_a_buffer_that_its_sender_has_reused(ranks):
     check(
         """

@@ -14,6 +14,8 @@ import sys
 
 import pytest
 
+pytestmark = pytest.mark.wide
+
 HERE = pathlib.Path(__file__).resolve().parent
 DOUBLES = os.pathsep.join(str(HERE / folder) for folder in ("double", "double_torch"))
 REAL_VERSION = next(

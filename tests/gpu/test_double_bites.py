@@ -9,6 +9,8 @@ from test_gpu_placements import over_the_double
 
 import mpicoll
 
+pytestmark = pytest.mark.wide
+
 # The file, the statement to drop from it, and the test that then has to fail.
 MISTAKES = {
     "a stream wait": (

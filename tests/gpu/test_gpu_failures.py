@@ -6,6 +6,8 @@ import faults
 import pytest
 from test_gpu_placements import over_the_double
 
+pytestmark = pytest.mark.wide
+
 # Without a progress thread, a rank that has entered a call launches nothing until it waits.
 NO_THREADS = {"MPI4PY_RC_THREAD_LEVEL": "single"}
 

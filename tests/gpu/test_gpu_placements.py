@@ -6,6 +6,8 @@ import pytest
 from jobs import TESTS, run_script, run_suite
 from test_double import DOUBLES, needs_real_cupy
 
+pytestmark = pytest.mark.wide
+
 # Part of every selection, so that a fallback cannot pass for NCCL, nor the other way round.
 TRANSPORT_TEST = "test_the_transport_is_the_one_asked_for"
 ROUTE_TEST = "test_the_suites_arrays_take_the_expected_route"
@@ -51,7 +53,9 @@ def test_the_whole_suite_on_nccl_with_cupy_and_torch_ranks():
 
 
 @pytest.mark.gpu_double
-@pytest.mark.parametrize(("ranks", "arrays"), [(1, "torch"), (4, "torch,cupy")])
+@pytest.mark.parametrize(
+    ("ranks", "arrays"), [(1, "torch"), pytest.param(4, "torch,cupy", marks=pytest.mark.full)]
+)
 def test_other_sizes(ranks, arrays):
     assert_passes(LIGHT, ranks=ranks, arrays=arrays, transport="auto")
 

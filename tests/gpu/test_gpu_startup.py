@@ -6,6 +6,8 @@ import faults
 import pytest
 from test_gpu_placements import over_the_double
 
+pytestmark = pytest.mark.wide
+
 FALLBACK_WARNING = "GPU arrays go through MPI"
 
 PRELUDE = """

@@ -3,6 +3,8 @@
 import pytest
 from faults import ONE_NODE_AND_TWO, check, run
 
+pytestmark = pytest.mark.each_mpi
+
 on_one_node_and_two = pytest.mark.parametrize("ranks", ONE_NODE_AND_TWO, ids=str)
 
 

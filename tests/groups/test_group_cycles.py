@@ -1,8 +1,10 @@
 import pytest
 from faults import check
 
+pytestmark = pytest.mark.wide
 
-@pytest.mark.parametrize("ranks", [2, (1, 1)], ids=str)
+
+@pytest.mark.parametrize("ranks", [2, pytest.param((1, 1), marks=pytest.mark.full)], ids=str)
 def test_three_thousand_groups_leak_nothing(ranks):
     """MPICH has about 2,000 communicators, and a group takes three."""
     check(

@@ -59,6 +59,7 @@ def test_a_segment_is_built_once_the_survivors_share_a_node():
 
 
 @pytest.mark.parametrize(("ranks", "transport"), [(4, "shm"), (6, "mpi")])
+@pytest.mark.wide
 def test_a_shrunken_group_does_everything(ranks, transport):
     source = """
 from mpicoll.testing import check_group
@@ -84,6 +85,7 @@ for root in range(group.size):
     ],
     ids=["voting", "decided", "building", "built"],
 )
+@pytest.mark.wide
 def test_a_death_during_the_shrink(ranks, moment):
     source = f"""
 from mpicoll._groups import bootstrap
@@ -109,6 +111,7 @@ victims.append(0)
 
 
 @pytest.mark.parametrize("ranks", NODES, ids=str)
+@pytest.mark.each_mpi
 def test_one_loss_after_another_down_to_one_rank(ranks):
     check(
         """
@@ -149,6 +152,8 @@ else:
 
 @pytest.mark.parametrize("resilient", [False, True], ids=["plain", "resilient"])
 @pytest.mark.parametrize(("ranks", "sleepers"), [(4, [0]), ((2, 2), [2, 3])], ids=str)
+@pytest.mark.each_mpi
+@pytest.mark.wide
 def test_a_stopped_rank_wakes_to_find_itself_out(ranks, sleepers, resilient):
     source = """
 if world.rank in sleepers:
@@ -183,6 +188,7 @@ else:
 
 
 @pytest.mark.parametrize("resilient", [False, True], ids=["plain", "resilient"])
+@pytest.mark.wide
 def test_a_rank_that_never_wakes_does_not_hold_the_job(resilient):
     source = STOP + "print('left:', world.shrink().allreduce(1))"
     # A resilient job has no reason to wait for that limit.
@@ -241,6 +247,7 @@ def test_with_nobody_lost_it_mends_the_group_again_and_again():
     )
 
 
+@pytest.mark.wide
 def test_nccl_is_connected_again_on_the_double():
     source = """
 import cupy

@@ -3,6 +3,8 @@
 import pytest
 from faults import check, run
 
+pytestmark = pytest.mark.wide
+
 
 def test_a_rank_that_finished_before_the_shrink_is_not_killed_while_it_saves():
     job = run(

@@ -6,6 +6,8 @@ import tempfile
 import pytest
 from faults import ONE_NODE_AND_TWO, run
 
+pytestmark = pytest.mark.each_mpi
+
 on_one_node_and_two = pytest.mark.parametrize("ranks", ONE_NODE_AND_TWO, ids=str)
 
 

@@ -12,6 +12,8 @@ from jobs import run_python, run_script, start_script
 from mpicoll._launch import mpiexec
 from mpicoll._launch.mpiexec import MpiLibrary, MpiNotFoundError, find_mpiexec, launch_command
 
+pytestmark = pytest.mark.each_mpi
+
 HYDRA_4 = "HYDRA build details:\n    Version: 4.0.2"
 HYDRA_5 = "HYDRA build details:\n    Version: 5.0.2"
 OPEN_MPI_4 = "mpiexec (OpenRTE) 4.1.4"

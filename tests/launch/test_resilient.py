@@ -14,6 +14,8 @@ from mpicoll._launch import keeper, resilience
 from mpicoll._launch.job import plan_job, run_job
 from mpicoll._launch.supervisor import job_status
 
+pytestmark = pytest.mark.each_mpi
+
 PRELUDE = """
 import os, signal, sys, time
 from pathlib import Path

@@ -11,6 +11,8 @@ from mpicoll._cli import main
 from mpicoll._launch import mpiexec, srun
 from mpicoll._launch.mpiexec import MpiLibrary
 
+pytestmark = pytest.mark.each_mpi
+
 pytest_plugins = ["slurm_cluster"]
 
 RUN = ["python", "-m", "mpicoll", "run"]

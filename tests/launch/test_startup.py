@@ -7,6 +7,8 @@ import pytest
 from faults import check
 from jobs import run_python
 
+pytestmark = pytest.mark.each_mpi
+
 
 def test_importing_loads_no_mpi_and_no_gpu_library(tmp_path):
     # Stand-ins, so that a guarded import shows even where these are not installed.

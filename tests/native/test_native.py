@@ -72,10 +72,12 @@ def build(tmp_path_factory):
     return build_program
 
 
+@pytest.mark.wide
 def test_every_kernel_set_matches_the_reference(build):
     assert "portable: correct" in run(*build("kernels_check"))
 
 
+@pytest.mark.wide
 def test_random_steps_match_the_reference(build):
     assert "256 ranks" in run(*build("stress"), SEED, STEPS, timeout=300 + STEPS)
 

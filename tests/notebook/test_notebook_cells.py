@@ -9,8 +9,14 @@ pytest.importorskip("ipyparallel")
 
 from kernels import start_cluster, start_kernel
 
+pytestmark = pytest.mark.wide
 
-@pytest.fixture(scope="module", params=[(3,), (2, 1)], ids=["one node", "two nodes"])
+
+@pytest.fixture(
+    scope="module",
+    params=[(3,), pytest.param((2, 1), marks=pytest.mark.full)],
+    ids=["one node", "two nodes"],
+)
 def _kernel(request):
     with start_kernel() as kernel:
         start_cluster(kernel, request.param)

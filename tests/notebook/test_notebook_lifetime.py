@@ -13,6 +13,8 @@ from kernels import NODE_ADDRESS, start_cluster, start_kernel, wait_until
 
 import mpicoll.notebook
 
+pytestmark = pytest.mark.wide
+
 pytest_plugins = ["slurm_cluster"]
 
 # Where the controller and the engines listen. The launcher has a port of its own, which MPICH's
@@ -38,6 +40,7 @@ def leftovers(kernel):
 
 
 @pytest.mark.parametrize("nodes", [(2,), (1, 1)], ids=["one node", "two nodes"])
+@pytest.mark.each_mpi
 def test_busy_engines_end_with_a_killed_kernel(nodes):
     with start_kernel() as kernel:
         with_ranks = nodes == (2,) and bool(jobs._private_network())

@@ -10,6 +10,8 @@ for needed in ("ipyparallel", "nbclient", "matplotlib"):
 
 import nbformat  # noqa: E402
 
+pytestmark = pytest.mark.wide
+
 TOUR = jobs.TESTS.parent / "examples/tour.ipynb"
 EXECUTE = """
 import sys, nbclient, nbformat

@@ -7,7 +7,10 @@ import faults
 import pytest
 from jobs import TESTS, run_suite
 
-pytestmark = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs torch")
+pytestmark = [
+    pytest.mark.wide,
+    pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs torch"),
+]
 
 IMPORTS = """\
 import torch, torch.distributed as dist
@@ -16,7 +19,7 @@ from mpicoll.torch import group_of, init_process_group
 """
 
 
-@pytest.mark.parametrize("ranks", [2, (2, 1)], ids=str)
+@pytest.mark.parametrize("ranks", [2, pytest.param((2, 1), marks=pytest.mark.full)], ids=str)
 def test_beside_gloo(ranks):
     run_suite(TESTS / "pytorch/ranks", ranks=ranks)
 

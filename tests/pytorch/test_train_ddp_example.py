@@ -6,7 +6,10 @@ import re
 import pytest
 from jobs import TESTS, run_job, run_script
 
-pytestmark = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs torch")
+pytestmark = [
+    pytest.mark.wide,
+    pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs torch"),
+]
 
 # In a job, so that this process need not import torch.
 COMPARE = """

@@ -39,7 +39,7 @@ def mismatched(group):
     return np.ones(1 + (group.rank == 1))
 
 
-@pytest.mark.skipif(memories.USES_GPU, reason="tests/wrappers runs the check on GPU arrays")
+@pytest.mark.skipif(memories.USES_GPU, reason="test_wrapper_jobs.py checks GPU arrays")
 @pytest.mark.parametrize("nesting", NESTINGS)
 def test_conformance(world, nesting):
     with NESTINGS[nesting](world) as group:

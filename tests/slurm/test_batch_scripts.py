@@ -41,6 +41,7 @@ def assert_placed(facts, counts):
 @pytest.mark.parametrize(
     ("options", "counts"), [([], (2, 2)), (THREE_AND_ONE.split(), (3, 1))], ids=["2+2", "3+1"]
 )
+@pytest.mark.each_mpi
 def test_the_cpu_script_runs_a_program_with_its_arguments(slurm, options, counts):
     program = write_program(slurm, PLACEMENT, "my program.py")
     arguments = ["two words", "", "-n", "*", "$HOME"]
@@ -80,6 +81,7 @@ def test_a_rank_that_raises_fails_the_job(slurm, script):
     assert batch.describe()["Restarts"] == "0"
 
 
+@pytest.mark.each_mpi
 def test_mpi_starts_whatever_the_heap_holds(slurm):
     # Over UCX, MPICH 5.0 aborts on this.
     source = """
@@ -91,6 +93,7 @@ def test_mpi_starts_whatever_the_heap_holds(slurm):
     assert reported(job) == {"size": [4] * 4}
 
 
+@pytest.mark.each_mpi
 def test_a_resilient_job_loses_a_rank_and_completes(slurm):
     program = [EXAMPLES / "resilient_sgd.py", "--steps=10", "--at=5"]
     job = slurm.submit(SCRIPTS / "cpu.sbatch", "--resilient", *program).wait()
@@ -100,6 +103,7 @@ def test_a_resilient_job_loses_a_rank_and_completes(slurm):
 @pytest.mark.parametrize(
     ("tasks", "counts"), [("--ntasks-per-node=2", (2, 2)), ("--ntasks=4", (3, 1))]
 )
+@pytest.mark.each_mpi
 def test_mpiexec_inside_sbatch(slurm, tasks, counts):
     script = mpiexec_line(write_program(slurm, PLACEMENT))
     job = slurm.submit_shell(script, "--nodes=2", tasks).wait()
@@ -113,6 +117,7 @@ def test_plain_python_in_a_batch_script_is_one_rank(slurm):
 
 
 @pytest.mark.parametrize("wrong", ["none", "the other MPI's"])
+@pytest.mark.each_mpi
 def test_a_wrong_plugin_is_a_launch_error_that_names_the_right_one(slurm, wrong):
     right, other = ("pmix", "pmi2") if is_open_mpi() else ("pmi2", "pmix")
     source = """

@@ -6,7 +6,17 @@ from jobs import TESTS, run_job
 from random_kills import kill_one
 
 
-@pytest.mark.parametrize(("seed", "ranks"), [(0, 4), (1, 4), (2, 4), (3, (2, 2))], ids=str)
+@pytest.mark.parametrize(
+    ("seed", "ranks"),
+    [
+        (0, 4),
+        pytest.param(1, 4, marks=pytest.mark.full),
+        pytest.param(2, 4, marks=pytest.mark.full),
+        (3, (2, 2)),
+    ],
+    ids=str,
+)
+@pytest.mark.wide
 def test_a_kill_at_a_random_moment(seed, ranks):
     kill_one(seed, ranks)
 
@@ -115,6 +125,7 @@ def test_ranks_from_different_checkpoints_agree(victim, expected):
     )
 
 
+@pytest.mark.wide
 def test_a_stopped_rank_is_told_and_does_not_end_the_job():
     job = run(
         """

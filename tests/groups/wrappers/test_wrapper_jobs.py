@@ -184,6 +184,7 @@ def test_the_check_names_a_rank_that_dies():
 
 @pytest.mark.gpu_double
 @pytest.mark.parametrize("arrays", ["cupy", "torch-cuda"])
+@pytest.mark.wide
 def test_conformance_on_gpu_arrays(arrays):
     job = run_script(
         """
