@@ -304,6 +304,7 @@ def test_tensors():
 
 
 @pytest.mark.parametrize("split", ["shard", "dispatch"])
+@pytest.mark.wide
 def test_memory_is_flat_over_100_epochs(split):
     pipe = getattr(Pipe(range(12)).shuffle(), split)().map(lambda n: np.full(9000, n)).batch(2)
     threads = threading.active_count()

@@ -173,6 +173,7 @@ else:
     assert (job.returncode, job.stdout.count("<finished>")) == (0, 4), job
 
 
+@pytest.mark.wide
 def test_the_half_without_the_lowest_rank_does_not_go_on():
     source = """
 if world.rank in sleepers:

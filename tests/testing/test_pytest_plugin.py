@@ -87,6 +87,7 @@ def test_a_failure_on_one_rank_is_one_on_all_and_later_tests_run(tmp_path, ranks
         assert job.stdout.count(f"AssertionError: planted {place}") >= size, job
 
 
+@pytest.mark.wide
 def test_a_rank_that_stays_in_a_test_ends_the_job(tmp_path):
     source = """
         def test_stuck(world):

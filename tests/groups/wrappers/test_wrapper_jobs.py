@@ -129,6 +129,7 @@ def test_nested_wrappers_shrink_even_if_a_rank_dies_between_two_children(ranks):
     )
 
 
+@pytest.mark.wide
 def test_the_check_ends_alike_on_all_ranks_when_they_fall_out_of_step():
     check(
         """
