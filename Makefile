@@ -3,7 +3,7 @@ MPI ?= mpich
 PYTHON ?= python3
 VENV = .venv-$(MPI)
 BIN = $(VENV)/bin
-NATIVE = mpicoll/transports/shm/native
+NATIVE = mpicoll/_engine/*
 BUILD_INPUTS = pyproject.toml setup.py $(wildcard $(NATIVE)/*.[ch])
 PIP = $(BIN)/python -m pip --quiet --disable-pip-version-check
 
@@ -81,7 +81,8 @@ lint: $(VENV)/with-test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	for file in $(NATIVE)/*.c; do \
-	  $(CC) -std=c11 -O3 -Wall -Wextra -Wshadow -Wconversion -Werror -c $$file -o /dev/null \
+	  $(CC) -std=c11 -O3 -Wall -Wextra -Wshadow -Wconversion -Werror \
+	    -Wno-missing-field-initializers -c $$file -o /dev/null \
 	    -isystem "$$($(BIN)/python -c 'import numpy; print(numpy.get_include())')" \
 	    -isystem "$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')" \
 	  || exit 1; \

@@ -4,26 +4,22 @@ import hypothesis
 import numpy as np
 import reference
 from hypothesis import strategies as st
+from limits import CHUNK_BYTES, EAGER_BYTES, KIB, RIDING_BYTES, ROUND_BYTES, WAVE_BYTES
 from scenarios import INPUTS, OUTS, Habits, Scenario
-
-from mpicoll._calls.messages import ENVELOPE_BYTES
-from mpicoll.transports.mpi.link import WAVE_BYTES
-from mpicoll.transports.mpi.reductions import CHUNK_BYTES
-from mpicoll.transports.mpi.riding import RIDING_BYTES
-
-KIB = 1024
 
 
 def small_thresholds(size):
-    """Bytes of a piece at which some path changes. The literals are the native module's."""
-    whole = {32, 2 * KIB, 8 * KIB, 16 * KIB, 64 * KIB, 128 * KIB, RIDING_BYTES, ENVELOPE_BYTES}
+    """Bytes of a piece at which some path changes."""
+    whole = {32, 2 * KIB, 8 * KIB, 16 * KIB, 64 * KIB, 128 * KIB, RIDING_BYTES, EAGER_BYTES}
     shared_out = {32, 8 * KIB, 16 * KIB, RIDING_BYTES, RIDING_BYTES // size}
+    riding_each = (RIDING_BYTES // size) // 16 * 16 - 16
+    shared_out |= {riding_each, riding_each * size}
     return sorted(whole | {limit // size for limit in shared_out})
 
 
 def large_thresholds(size):
     native = {512 * KIB, 256 * KIB, 8192 * KIB, 8192 * KIB // size}
-    return sorted(native | {CHUNK_BYTES, WAVE_BYTES // size, WAVE_BYTES // (size - 1 or 1)})
+    return sorted(native | {CHUNK_BYTES, WAVE_BYTES // size, ROUND_BYTES // (size - 1 or 1)})
 
 
 @st.composite

@@ -41,7 +41,7 @@ def test_without_threads():
 @pytest.mark.parametrize("kernels", ["portable", "avx2", "avx512"])
 @pytest.mark.wide
 def test_each_kernel_set(kernels):
-    from mpicoll.transports.shm import _native
+    from mpicoll._engine import _native
 
     if _native.select_kernels(kernels) is None:
         pytest.skip(f"this processor has no {kernels}")

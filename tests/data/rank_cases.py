@@ -338,7 +338,7 @@ def test_loaders_give_their_groups_back(world):
     def only_the_world_is_open():
         gc.collect()
         Loader(Pipe([])).close()
-        count = sum(member.schedule.ended is None for member in departures._process.members)
+        count = sum(member.state.ended is None for member in departures._process.members)
         return world.allreduce(count, op="max") == 1
 
     for _ in range(4):

@@ -3,11 +3,11 @@
 import pickle
 
 import pytest
+from mpicoll.transports.mpi.cube import Cube
 
 from mpicoll import CollectiveTimeout, MismatchError, PeerError
 from mpicoll._faults.diagnosis import Report, Variant, diagnose
 from mpicoll.errors import name_ranks
-from mpicoll.transports.mpi.cube import Cube
 
 
 def report(shape="(4,)", fault=None):

@@ -31,7 +31,7 @@ class Communicator:
     """The group's own, with some methods replaced."""
 
     def __init__(self, group, **methods):
-        link = group._agreement.router.connection
+        link = group._router.connection
         self.real, link.comm = link.comm, self
         vars(self).update(methods)
 
@@ -88,7 +88,7 @@ def test_a_fault_of_the_device_fails_the_call_at_once(
     with monkeypatch.context() as patch, pytest.raises(RuntimeError) as caught:
         group.allreduce(x) if blocking else group.iallreduce(x).wait()
     assert not isinstance(caught.value, mpicoll.CollectiveTimeout)
-    assert group._schedule.is_idle
+    assert not group._engine.pending()
     assert not order.queue
 
 

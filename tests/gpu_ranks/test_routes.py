@@ -98,17 +98,18 @@ def test_the_fallback_stages_chunks_in_bounded_pinned_memory(world):
 
 
 def test_the_fallback_fetches_a_chunk_while_the_one_before_travels(world, monkeypatch):
-    from mpicoll.transports.mpi.transport import MpiTransport
+    from mpicoll._engine.inner import Inner
 
-    fetches_queued, move = [], MpiTransport.move
+    fetches_queued, move = [], Inner.run
 
-    def noting(self, step):
-        fetches_queued.append(double.counters()["device_to_host_copies"])
-        return move(self, step)
+    def noting(self, call):
+        if str(call.kind) == "allreduce":
+            fetches_queued.append(double.counters()["device_to_host_copies"])
+        return move(self, call)
 
     x = cupy.zeros(4 * staged.CHUNK_BYTES, "u1")
     with mpicoll.from_mpi(world.mpi_comm, transport="mpi") as group:
-        monkeypatch.setattr(MpiTransport, "move", noting)
+        monkeypatch.setattr(Inner, "run", noting)
         recorded(group, lambda: group.allreduce(x, out=x))
     assert fetches_queued == [2, 3, 4, 4]
 

@@ -11,7 +11,6 @@ def test_three_thousand_groups_leak_nothing(ranks):
         """
         from mpicoll._groups import departures
         from mpicoll._groups import names
-        from mpicoll._engine import progress
 
         world = mpicoll.init()
         makers = [
@@ -35,8 +34,9 @@ def test_three_thousand_groups_leak_nothing(ranks):
             with open("/proc/self/maps") as maps:
                 segments = maps.read().count("/mpicoll-")
             groups = sum(isinstance(thing, mpicoll.Group) for thing in gc.get_objects())
+            engines = sum(type(thing) is type(world._engine) for thing in gc.get_objects())
             counts = [len(os.listdir(f"/proc/self/{what}")) for what in ("fd", "task")]
-            return segments, groups, len(progress.open_runners), names.known(), counts
+            return segments, groups, engines, names.known(), counts
 
         before = in_use_after(10)
         assert in_use_after(3000) == before

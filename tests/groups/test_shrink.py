@@ -80,7 +80,7 @@ for root in range(group.size):
     [
         "shrink.Post.send = after(1, shrink.Post.send)",  # its first view has left
         "shrink.Lane = die",  # it has decided
-        "bootstrap._meeting = die",
+        "bootstrap._choose_link = die",
         "shrink._Round.decide = after(2, shrink._Round.decide, at_start=True)",
     ],
     ids=["voting", "decided", "building", "built"],

@@ -34,7 +34,7 @@ def test_a_rank_that_finished_before_the_shrink_is_not_killed_while_it_saves():
     assert (job.returncode, job.stdout.count("<saved>")) == (0, 1), job
 
 
-@pytest.mark.parametrize("tag", ["ELECTION_TAG", "CONFIRMATION_TAG"])
+@pytest.mark.parametrize("tag", ["ELECTION", "CONFIRMATION"])
 def test_a_rank_stopped_as_it_decides_does_not_go_on_beside_the_others(tag):
     check(
         """
@@ -51,7 +51,7 @@ def test_a_rank_stopped_as_it_decides_does_not_go_on_beside_the_others(tag):
                 send(post, *arguments)
 
             def decide_last(voting, *arguments):
-                if voting._post._tag == getattr(shrink, sys.argv[1]):
+                if voting._post._tag == getattr(shrink.tags, sys.argv[1]):
                     shrink._Round.decide = decide
                     while voting.election.awaited:
                         voting.listen()
@@ -93,7 +93,7 @@ def test_a_rank_stopped_as_it_decides_does_not_go_on_beside_the_others(tag):
 def test_a_death_as_the_communicator_is_made_does_not_hang_the_others():
     check(
         """
-        from mpicoll.transports.mpi.link import Link
+        from mpicoll._engine.link import Link
         world = mpicoll.init()
         if world.rank == 2:
             Link.create_comm = die
@@ -180,7 +180,7 @@ def test_a_handler_that_closes_the_group_during_its_shrink_does_not_deadlock():
             signal.signal(signal.SIGTERM, lambda *_: (world.close(), sys.exit()))
             control = world._member.control
 
-            def poll(_):
+            def poll():
                 if threading.current_thread() is threading.main_thread():
                     del control.poll
                     signal.raise_signal(signal.SIGTERM)

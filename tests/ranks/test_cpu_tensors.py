@@ -10,8 +10,8 @@ import pytest
 from memories import KINDS
 
 import mpicoll
+from mpicoll._engine import _native
 from mpicoll._gpu import device, order
-from mpicoll.native import native_module
 
 pytestmark = pytest.mark.mpi
 
@@ -22,13 +22,11 @@ torch = importlib.import_module("torch")
 
 @pytest.fixture(params=["current torch", "older torch"], autouse=True)
 def dlpack(request):
-    if native := native_module():
-        wanted = request.param == "current torch"
-        has_table = hasattr(torch.Tensor, "__dlpack_c_exchange_api__")
-        assert native.use_exchange_api(wanted) == (wanted and has_table)
+    wanted = request.param == "current torch"
+    has_table = hasattr(torch.Tensor, "__dlpack_c_exchange_api__")
+    assert _native.use_exchange_api(wanted) == (wanted and has_table)
     yield
-    if native := native_module():
-        native.use_exchange_api(True)
+    _native.use_exchange_api(True)
 
 
 def both_ways(group, name):

@@ -13,8 +13,7 @@ from memories import USES_GPU, fetch, kind_of, place
 from reference import ONLY_MOVED, REDUCIBLE, assert_same
 
 from mpicoll import MismatchError, PeerError
-from mpicoll._calls.fusion import ALONE_BYTES, BUCKET_BYTES
-from mpicoll._calls.many import FusedCall
+from mpicoll._engine._native import ALONE_BYTES, BUCKET_BYTES
 
 pytestmark = pytest.mark.mpi
 
@@ -97,22 +96,19 @@ def test_several_buckets_and_arrays_that_go_alone(world):
 
 @pytest.mark.parametrize("call", ["allreduce_many", "broadcast_many"])
 @pytest.mark.parametrize("late_for", range(4))
-def test_a_rank_may_be_late_for_any_step(world, monkeypatch, call, late_for):
-    """The others' fast path then hands that step over, half done."""
+def test_a_rank_may_be_late_for_any_step(world, call, late_for):
+    """Each `done()` takes the call about one step further, and the others then have to wait."""
     options = {"shapes": [(3,), (ALONE_BYTES,), (5,)]}
-    dtypes, loads, load = ["i4", "i8"], [], FusedCall._load
-
-    def load_late(*arguments, **keywords):
-        loads.append(None)
-        time.sleep(0.03 * (len(loads) == late_for))
-        load(*arguments, **keywords)
-
+    dtypes = ["i4", "i8"]
     for turn in range(2):
         xs = list(map(place, drawn(dtypes, world.rank, turn=turn, **options)))
         if turn and world.rank == 0:
-            monkeypatch.setattr(FusedCall, "_load", load_late)
             time.sleep(0.03 * (late_for == 0))
-            getattr(world, f"i{call}")(xs, out=xs).wait()
+            work = getattr(world, f"i{call}")(xs, out=xs)
+            for poll in range(1, 4):
+                time.sleep(0.03 * (poll == late_for))
+                work.done()
+            work.wait()
         else:
             getattr(world, call)(xs, out=xs)
         if call == "allreduce_many":
@@ -122,10 +118,9 @@ def test_a_rank_may_be_late_for_any_step(world, monkeypatch, call, late_for):
 
 
 @pytest.mark.skipif(USES_GPU, reason="about host arrays")
-def test_a_repeated_call_skips_the_general_path(world, monkeypatch):
+def test_plain_entries_need_no_python(world, monkeypatch):
     xs = {"a": place(np.ones(2)), "b": place(np.ones(3)), "c": place(np.ones(1, "i2"))}
-    world.allreduce_many(xs)
-    monkeypatch.setattr(world, "_operation", None)
+    monkeypatch.setattr(world._engine, "adapter", None)
     results = world.allreduce_many(xs)
     monkeypatch.undo()
     assert [fetch(x)[-1] for x in results.values()] == [world.size] * 3
@@ -317,7 +312,7 @@ def test_a_receiver_that_cannot_allocate_is_named(world, monkeypatch):
     xs, out = [np.ones(2)], [np.zeros(2)]
     if world.rank == 1:
         xs = out = None
-        monkeypatch.setattr("mpicoll._calls.batches.AnyBatch.add", fail)
+        monkeypatch.setattr("mpicoll._calls.batches.Batch.add", fail)
     with pytest.raises(MemoryError if world.rank == 1 else PeerError, match="no room"):
         world.broadcast_many(xs, out=out)
     monkeypatch.undo()

@@ -2,13 +2,12 @@ import numpy as np
 import pytest
 import reference
 from layouts import LAYOUTS, Placed
+from limits import EAGER_BYTES, SHARED_EAGER_BYTES, WAVE_BYTES
 from memories import fetch, place
 from reference import assert_same
 
 import mpicoll
 from mpicoll import ANY_SOURCE, MismatchError
-from mpicoll._calls.messages import ENVELOPE_BYTES
-from mpicoll.transports.mpi.link import WAVE_BYTES
 
 pytestmark = pytest.mark.mpi
 
@@ -19,8 +18,10 @@ def neighbours(world):
 
 def test_a_ring_does_not_deadlock_at_any_size(world):
     after, before = neighbours(world)
-    around_the_envelope = range(ENVELOPE_BYTES - 160, ENVELOPE_BYTES + 8, 7)
-    for length in (0, 1, *around_the_envelope, 300_000, WAVE_BYTES + 1):
+    limits = [
+        limit + beyond for limit in (EAGER_BYTES, SHARED_EAGER_BYTES) for beyond in (-1, 0, 1)
+    ]
+    for length in (0, 1, *range(72, 90), *limits, 300_000, WAVE_BYTES + 1):
         mine, theirs = (
             reference.values(np.dtype("u1"), (length,), r) for r in (world.rank, before)
         )

@@ -18,7 +18,7 @@ LENGTHS = (5, 9001)
 @pytest.fixture(autouse=True, scope="module")
 def chosen_kernels():
     if name := os.environ.get("TEST_KERNELS"):
-        from mpicoll.transports.shm import _native
+        from mpicoll._engine import _native
 
         assert _native.select_kernels(name) == name
 

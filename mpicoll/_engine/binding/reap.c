@@ -41,7 +41,7 @@ static void settle_outcome(Operation *operation, PyObject **interruption)
     else
         result = operation->is_answered ? Py_NewRef(operation->result) : make_result(operation);
     if (result && operation->task)
-        Py_SETREF(result, PyObject_CallMethod(operation->task, "conclude", "O", result));
+        Py_SETREF(result, PyObject_CallMethod(operation->task, "conclude", "(O)", result));
     if (result)
         Py_XSETREF(operation->result, result);
     else
