@@ -10,6 +10,8 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, Protocol, cast, overload
 
+from mpicoll._calls import names
+from mpicoll._calls.recipe import Recipe, checked_ranks
 from mpicoll._engine.call import (
     ALLGATHER,
     ALLGATHER_OBJECT,
@@ -41,8 +43,6 @@ from mpicoll._engine.call import (
     Source,
 )
 from mpicoll._faults.cause import Cause
-from mpicoll._groups import names
-from mpicoll._groups.recipe import Recipe, checked_ranks
 from mpicoll._launch.signals import stop_was_requested, warn_once_if_unwatched
 from mpicoll._trace.history import CallRecord
 from mpicoll.errors import in_context, name_call

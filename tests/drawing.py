@@ -39,7 +39,7 @@ def scenarios(draw, size):
         x=st.sampled_from(("plain", "plain", "plain", *INPUTS)),
         out=st.sampled_from(("plain", "absent", *OUTS)),
         blocking=st.sampled_from([True, True, False]),
-        # Long enough that the other ranks give up the fast path in mid-step.
+        # Long enough that the other ranks stop spinning in mid-step.
         delay=st.sampled_from([0] * 19 + [0.004]),
     )
     return Scenario(

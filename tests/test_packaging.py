@@ -36,9 +36,9 @@ def pip(command, *arguments, cwd, env=None):
     call(sys.executable, "-m", "pip", command, *options, *arguments, cwd=cwd, env=env)
 
 
-def install_and_run(requirement, folder, *, transport="shm", env=None):
+def install_and_run(requirement, folder):
     target = folder / "installed"
-    pip("install", "--target", target, requirement, cwd=folder, env=env)
+    pip("install", "--target", target, requirement, cwd=folder)
     assert (target / "mpicoll/py.typed").is_file()
     assert (target / "bin/mpicoll").is_file()
     [distribution] = importlib.metadata.distributions(path=[str(target)])
@@ -51,13 +51,12 @@ def install_and_run(requirement, folder, *, transport="shm", env=None):
     return check(
         """
         world = mpicoll.init()
-        assert world.transport == sys.argv[2]
+        assert world.transport == "shm"
         assert (world.allreduce(np.full(LARGE, world.rank + 1.0)) == 3).all()
         ours = [module for name, module in sys.modules.items() if name.startswith("mpicoll")]
         assert all(module.__file__.startswith(sys.argv[1]) for module in ours)
         """,
         target,
-        transport,
         ranks=2,
         env={"PYTHONPATH": str(target)},
     )
@@ -85,9 +84,10 @@ def test_a_git_url(source, tmp_path):
     assert install_and_run(f"git+{source.as_uri()}", tmp_path).stderr == ""
 
 
-def test_with_no_compiler_everything_runs_on_mpi(source, tmp_path):
-    job = install_and_run(source, tmp_path, transport="mpi", env={"CC": "false"})
-    assert job.stderr.count("native module is not built") == 1, job
+def test_with_no_compiler_the_build_says_what_to_install(source, tmp_path):
+    with pytest.raises(AssertionError, match=r"(?s)needs a C compiler.*make wheel"):
+        pip("wheel", "--wheel-dir", tmp_path, source, cwd=tmp_path, env={"CC": "false"})
+    assert not list(tmp_path.glob("*.whl"))
 
 
 def test_commands_in_the_unbuilt_checkout_use_the_installed_copy(source, tmp_path, monkeypatch):
@@ -95,9 +95,9 @@ def test_commands_in_the_unbuilt_checkout_use_the_installed_copy(source, tmp_pat
     pip("install", "--target", target, source, cwd=tmp_path)
     monkeypatch.chdir(source)
 
-    def mpicoll(*arguments):
+    def mpicoll(*arguments, fails=False):
         job = run_python([target / "bin/mpicoll", *arguments], env={"PYTHONPATH": str(target)})
-        assert job.returncode == 0, job
+        assert (job.returncode != 0) == fails, job
         return job.stdout + job.stderr
 
     assert "not built" not in mpicoll("doctor")
@@ -106,4 +106,6 @@ def test_commands_in_the_unbuilt_checkout_use_the_installed_copy(source, tmp_pat
 
     # Python itself puts a program's folder first, so all that helps here is the right remedy.
     (source / "program.py").write_text("import mpicoll; mpicoll.init()")
-    assert f"sources in {source}: keep your program" in mpicoll("run", "-n", "2", "program.py")
+    assert f"sources in {source}: keep your program" in mpicoll(
+        "run", "-n", "2", "program.py", fails=True
+    )

@@ -7,14 +7,14 @@ from collections.abc import Hashable, Iterable, Mapping
 from typing import NamedTuple
 
 from mpicoll._arrays.dtypes import digest
+from mpicoll._calls import names
 from mpicoll._calls.agreement import Agreement
 from mpicoll._calls.plan import Plan
+from mpicoll._calls.recipe import Recipe, checked_ranks
 from mpicoll._engine._native import LAST_TAG, Operation
 from mpicoll._engine.call import BARRIER, Call, Kind
 from mpicoll._engine.inner import Program
 from mpicoll._gpu.step import Step
-from mpicoll._groups import names
-from mpicoll._groups.recipe import Recipe, checked_ranks
 from mpicoll.errors import MismatchError, PeerError, Refusal, in_context, name_ranks, quote, shorten
 
 _INVITATION_TAG = LAST_TAG + 1

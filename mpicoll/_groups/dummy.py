@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from mpicoll._calls import names
+from mpicoll._calls.recipe import Recipe
 from mpicoll._engine._native import Engine
 from mpicoll._faults.cause import Cause
 from mpicoll._faults.members import Roster
 from mpicoll._gpu.device import DeviceChoice
-from mpicoll._groups import names
 from mpicoll._groups.engine_group import EngineGroup
-from mpicoll._groups.recipe import Recipe
 from mpicoll.errors import GroupClosedError, name_call
 from mpicoll.group import Group
 

@@ -7,14 +7,15 @@ from collections.abc import Callable
 from mpi4py import MPI
 
 from mpicoll import _settings as settings
+from mpicoll._calls import names
 from mpicoll._calls.membership import Discord
+from mpicoll._calls.recipe import Recipe
 from mpicoll._engine.call import Kind
 from mpicoll._gpu.device import DeviceChoice
-from mpicoll._groups import departures, names
+from mpicoll._groups import departures
 from mpicoll._groups.bootstrap import Footing
 from mpicoll._groups.engine_group import EngineGroup
 from mpicoll._groups.member import Member
-from mpicoll._groups.recipe import Recipe
 from mpicoll._groups.shrink import Expelled
 from mpicoll.errors import GroupClosedError, MismatchError
 from mpicoll.group import Group

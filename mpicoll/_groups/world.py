@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Literal
 
 from mpicoll import _settings as settings
+from mpicoll._calls import names
 from mpicoll._engine import _native
 from mpicoll._engine.call import Kind
 from mpicoll._gpu.device import DeviceChoice, NoGpu
-from mpicoll._groups import names
 from mpicoll._launch.startup import start_mpi
 from mpicoll._settings import DEFAULT, Default
 from mpicoll.errors import CollectiveError, GroupClosedError, shorten

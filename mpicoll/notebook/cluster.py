@@ -13,8 +13,8 @@ from IPython.core.getipython import get_ipython
 
 from mpicoll import _settings as settings
 from mpicoll import _tables as tables
-from mpicoll._groups import names
-from mpicoll._groups.recipe import checked_ranks
+from mpicoll._calls import names
+from mpicoll._calls.recipe import checked_ranks
 from mpicoll._groups.world import TransportName
 from mpicoll._settings import DEFAULT, Default
 from mpicoll.errors import logger

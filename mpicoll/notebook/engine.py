@@ -24,9 +24,9 @@ from typing import Any
 import cloudpickle
 
 import mpicoll
+from mpicoll._calls import names
 from mpicoll._engine import _native
 from mpicoll._faults.cause import Cause
-from mpicoll._groups import names
 from mpicoll.errors import CollectiveError, GroupClosedError, PeerError, quote
 from mpicoll.notebook.reports import GREETING, REPLY, REQUEST, Blame, Failure, GroupKey, Status
 

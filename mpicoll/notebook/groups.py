@@ -9,9 +9,10 @@ from types import FrameType
 
 from mpi4py import MPI
 
+from mpicoll._calls import names
 from mpicoll._faults.cause import Cause
 from mpicoll._faults.control import Transfer
-from mpicoll._groups import bootstrap, mpi_group, names
+from mpicoll._groups import bootstrap, mpi_group
 from mpicoll._groups.mpi_group import MpiGroup
 from mpicoll.errors import CollectiveError, quote
 from mpicoll.notebook.reports import GroupKey, Tally

@@ -13,8 +13,8 @@ from time import sleep
 from typing import Any, Literal
 
 from mpicoll import _settings as settings
+from mpicoll._calls.recipe import Recipe, checked_ranks
 from mpicoll._engine.call import Kind
-from mpicoll._groups.recipe import Recipe, checked_ranks
 from mpicoll._groups.wrappers.base import Wrapper, checked_group
 from mpicoll.errors import CollectiveError, name_call
 from mpicoll.group import Group

@@ -131,7 +131,7 @@ def _check_pieces(pieces: Sequence[Tensor], like: Tensor, size: int, name: str) 
 
 
 # A GPU sends and receives a list's tensors where they lie. On the host the group would stack them
-# anyway, and stacking them here lets the call take its fast path.
+# anyway, and stacking them here lets the engine read them itself.
 
 
 def stacked_sources(pieces: Sequence[Tensor], like: Tensor, size: int) -> Any:

@@ -25,13 +25,12 @@ def test_the_suite_passes_on_cpu_tensors(ranks, arrays):
     assert "test_results_have_no_history" in job.stdout, job
 
 
-@pytest.mark.parametrize("missing", ["ml_dtypes", "mpicoll.transports.shm._native"])
-def test_bfloat16_without_an_optional_part_and_a_rank_without_torch(missing):
+def test_bfloat16_without_ml_dtypes_and_a_rank_without_torch():
     job = run_script(
         """
         import sys
 
-        sys.modules[sys.argv[1]] = None
+        sys.modules["ml_dtypes"] = None
         import numpy as np
         import mpicoll
 
@@ -55,7 +54,6 @@ def test_bfloat16_without_an_optional_part_and_a_rank_without_torch(missing):
             assert torch.equal(world.broadcast(None if world.rank else x), x)
         print("<finished>")
         """,
-        missing,
         ranks=2,
         timeout=120,
         env={"MPICOLL_TRANSPORT": None},

@@ -88,14 +88,11 @@ def test_a_wheel_that_hides_the_sites_mpi_is_a_problem(tmp_path):
 
 
 def test_what_only_slows_a_job_is_a_warning(tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(
-        "import sys; sys.modules['mpicoll.transports.shm._native'] = None"
-    )
     (tmp_path / "mpiexec").write_text("#!/bin/sh\necho another launcher")
     (tmp_path / "mpiexec").chmod(0o700)
     env = {"MPI4PY_RC_THREAD_LEVEL": "funneled", "PATH": f"{tmp_path}:{os.environ['PATH']}"}
     report = examine(env=env | importing_from(tmp_path))
-    assert {"launcher", "threads", "native module"} <= set(having("warning", report)), report
+    assert {"launcher", "threads"} <= set(having("warning", report)), report
     assert report["ok"]
 
 

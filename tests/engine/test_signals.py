@@ -4,7 +4,7 @@ import pytest
 from faults import ONE_NODE_AND_TWO, check, run
 
 on_one_node_and_two = pytest.mark.parametrize("ranks", ONE_NODE_AND_TWO, ids=str)
-# Two ranks have a core each on a small machine, so their calls stay on the fast paths.
+# Two ranks have a core each on a small machine, so their waits spin.
 on_each_transport = pytest.mark.parametrize("ranks", [2, (1, 1)], ids=str)
 
 

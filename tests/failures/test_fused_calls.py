@@ -39,16 +39,15 @@ def test_a_repeated_fused_call_names_the_rank_at_fault(ranks):
     )
 
 
-def test_a_rank_without_the_native_module_packs_as_the_others_do():
+def test_a_rank_whose_entries_python_adapts_packs_as_the_others_do():
     check(
         """
-        from mpi4py import MPI
+        from collections import OrderedDict
 
-        if MPI.COMM_WORLD.rank == 1:
-            sys.modules["mpicoll.transports.shm._native"] = None
         world = mpicoll.init()
         for turn in range(3):
             xs = {str(i): np.full(i * i, turn + i, "if"[i % 2]) for i in range(0, 300, 7)}
+            xs = OrderedDict(reversed(xs.items())) if world.rank else xs
             wanted = {key: 2 * x for key, x in xs.items()}
             world.allreduce_many(xs, out=xs)
             for result in (xs, world.broadcast_many(xs, root=1), world.broadcast_many(xs)):

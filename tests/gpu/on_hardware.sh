@@ -271,7 +271,7 @@ PYTHON=$(realpath --no-symlinks "$(command -v "$PYTHON")")
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 tar -C "$REPOSITORY" --exclude '*.so' --exclude __pycache__ -c \
-    mpicoll tests setup.py pyproject.toml README.md | tar -C "$work" -x
+    mpicoll tests setup.py setup.cfg pyproject.toml README.md | tar -C "$work" -x
 cd "$work"
 export PYTHONPATH=$work${PYTHONPATH:+:$PYTHONPATH}
 install_what_is_missing

@@ -28,13 +28,13 @@ cupy.cuda.Device(rank).use()
 stream = cupy.cuda.Stream(non_blocking=True).use()
 
 class ByInterface:
-    """Not a CuPy array, so the short path declines it."""
+    """An array of another library."""
     def __init__(self, array):
         self.array, self.__cuda_array_interface__ = array, array.__cuda_array_interface__
 
 ALLREDUCES = {
-    "general": lambda: world.allreduce(ByInterface(x)),
-    "repeated": lambda: world.allreduce(x, out=out),
+    "foreign": lambda: world.allreduce(ByInterface(x)),
+    "blocking": lambda: world.allreduce(x, out=out),
     "nonblocking": lambda: world.iallreduce(x, out=out).wait(),
 }
 CALLS = ALLREDUCES | {
@@ -55,8 +55,7 @@ def each_path(calls, warm=True):
         if warm:
             call()
             call()
-            # The short path alone launches on the caller's stream.
-            assert (launches()[-1].arguments["stream"] == stream.ptr) == (path == "repeated")
+            assert launches()[-1].arguments["stream"] != stream.ptr
         stream.synchronize()
         double.reset()
         MPI.COMM_WORLD.Barrier()
@@ -162,7 +161,7 @@ def test_a_late_peer_is_named_at_the_deadline():
 def test_a_peer_that_enters_but_never_launches_is_named_at_the_deadline():
     check(
         """
-        for path, call in each_path({name: CALLS[name] for name in ("general", "repeated")}):
+        for path, call in each_path({name: CALLS[name] for name in ("foreign", "blocking")}):
             if rank == 0:
                 wait_for(path, "entered")
                 world.timeout = 0.2
@@ -182,7 +181,7 @@ def test_a_peer_that_enters_but_never_launches_is_named_at_the_deadline():
 def test_buffers_outlive_a_timeout_while_the_device_is_still_busy():
     check(
         """
-        for path, call in each_path({name: CALLS[name] for name in ("general", "repeated")}):
+        for path, call in each_path({name: CALLS[name] for name in ("foreign", "blocking")}):
             world.timeout = 0.2
             with double.held_stream(stream.ptr) if rank == 1 else contextlib.nullcontext():
                 with raises(CollectiveTimeout):
@@ -225,14 +224,12 @@ def test_what_an_aborted_kernel_sends_is_never_taken_for_a_result(cause):
     check(
         """
         from cupy.cuda import nccl
-        from mpicoll._faults import group_state as standing
-        from mpicoll import schedule
+        from mpicoll._faults.group_state import GroupState
 
         if rank == 0 or sys.argv[1] == "ctrl-c":
             # As if it all happened in an instant, with no routine look at the other ranks between.
-            assert schedule._WATCH_SECONDS and schedule._PATIENCE_SECONDS
-            assert standing._LISTEN_SECONDS
-            schedule._WATCH_SECONDS = schedule._PATIENCE_SECONDS = standing._LISTEN_SECONDS = 3600
+            tend = GroupState.tend
+            GroupState.tend = lambda state: tend(state) if state.ended else None
         plain_abort = nccl.NcclCommunicator.abort
 
         def abort_after_sending_garbage(comm):
@@ -274,8 +271,8 @@ def test_what_an_aborted_kernel_sends_is_never_taken_for_a_result(cause):
 @pytest.mark.parametrize(
     ("path", "stuck", "call"),
     [
-        ("general", "allReduce", "allreduce"),
-        ("repeated", "allReduce", "allreduce"),
+        ("foreign", "allReduce", "allreduce"),
+        ("blocking", "allReduce", "allreduce"),
         ("message", "groupEnd", "sendrecv"),
     ],
 )

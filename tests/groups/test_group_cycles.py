@@ -10,7 +10,7 @@ def test_three_thousand_groups_leak_nothing(ranks):
     check(
         """
         from mpicoll._groups import departures
-        from mpicoll._groups import names
+        from mpicoll._calls import names
 
         world = mpicoll.init()
         makers = [

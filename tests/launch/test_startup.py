@@ -116,7 +116,6 @@ def test_a_bad_environment_variable_is_named_before_mpi_starts():
 @pytest.mark.parametrize(
     ("obstacle", "reason"),
     [
-        ("no module", "on rank 1, the native module"),
         ("no folder", "MPICOLL_SHM_DIR"),
         ("no room", "MPICOLL_SHM_DIR"),
     ],
@@ -128,8 +127,6 @@ def test_without_shared_memory_all_ranks_fall_back_with_one_warning(obstacle, re
         from mpi4py import MPI
 
         obstacle, reason = sys.argv[1:]
-        if obstacle == "no module" and MPI.COMM_WORLD.rank == 1:
-            sys.modules["mpicoll.transports.shm._native"] = None
         if obstacle == "no room" and MPI.COMM_WORLD.rank == 2:
             # Reserving then fails as it does on a full file system, which only root could mount.
             resource.setrlimit(resource.RLIMIT_FSIZE, (4096, resource.RLIM_INFINITY))

@@ -228,7 +228,7 @@ def assert_refused(group, error, words, call, xs, **options):
     ids=["shape", "dtype", "count", "key", "container", "empty"],
 )
 def test_a_mismatch_names_the_entry(world, call, odd, words):
-    getattr(world, call)(ones(), out=ones())  # so that the others take their fast path
+    getattr(world, call)(ones(), out=ones())
     last = world.size - 1
     error = assert_refused(
         world, MismatchError, words, call, odd() if world.rank == last else ones()
@@ -294,9 +294,7 @@ X, WHOLE = np.ones(2), np.zeros(3)
 )
 def test_a_bad_argument_is_refused_on_every_rank(world, arguments, words):
     good = {"arrays": [np.ones(2), np.ones(2)], "out": [np.zeros(2), np.zeros(2)]}
-    world.allreduce_many(
-        [X, X], out=[X + 1, X + 1]
-    )  # so that the fast path is open to the bad call
+    world.allreduce_many([X, X], out=[X + 1, X + 1])
     mine = good if world.rank else good | arguments
     for finish in (world.iallreduce_many(**mine).wait, lambda: world.allreduce_many(**mine)):
         with pytest.raises(PeerError if world.rank else (TypeError, ValueError), match=words):

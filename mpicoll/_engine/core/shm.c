@@ -10,7 +10,7 @@
 
 enum {
     INLINE_BYTES = 32,
-    SLOT_BYTES = 512 * 1024,
+    SLOT_BYTES = 384 * 1024,
     /* The odd number of lines keeps the ranks' slots out of each other's cache sets. */
     SLOT_STRIDE = SLOT_BYTES + 17 * 128,
     /* Where ranks only write or only read, several rounds let them overlap. A round must fit the
@@ -23,9 +23,9 @@ enum {
     RIDING_BYTES = 16 * 1024,
 
     CELLS = 256,
-    RING_LINES = 512 * 1024 / LINE,
+    RING_LINES = 256 * 1024 / LINE,
     EAGER_BYTES = 16 * 1024,
-    MOST_PART = 64 * 1024,
+    MOST_PART = 32 * 1024,
 };
 
 /* A small call is one cache line. 128 bytes apart, because CPUs fetch lines in pairs. */

@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
+from mpicoll._calls import names
+from mpicoll._calls.recipe import Recipe
 from mpicoll._faults.cause import Cause
-from mpicoll._groups import names
-from mpicoll._groups.recipe import Recipe
 from mpicoll._trace.history import CallRecord
 from mpicoll.group import Group
 from mpicoll.work import Work

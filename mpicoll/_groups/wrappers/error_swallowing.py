@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from mpicoll._calls.recipe import Recipe
 from mpicoll._engine.call import Call
-from mpicoll._groups.recipe import Recipe
 from mpicoll._groups.wrappers.base import Wrapper, checked_group
 from mpicoll.errors import CollectiveError
 from mpicoll.group import Group

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from mpicoll._groups.recipe import Recipe
+from mpicoll._calls.recipe import Recipe
 from mpicoll._groups.wrappers.error_swallowing import ErrorSwallowing
 from mpicoll._settings import checked_count
 from mpicoll.errors import CollectiveError, MismatchError, logger, name_call, name_ranks, quote

@@ -9,10 +9,10 @@ from threading import RLock
 from time import monotonic
 from typing import Any
 
+from mpicoll._calls.recipe import Recipe
 from mpicoll._engine._native import check_entry
 from mpicoll._engine.call import POINT_TO_POINT, Kind
 from mpicoll._faults.cause import Cause
-from mpicoll._groups.recipe import Recipe
 from mpicoll._groups.wrappers.base import Wrapper, checked_group, make_from_each
 from mpicoll._trace.history import LENGTH, CallRecord
 from mpicoll.errors import GroupClosedError, shorten

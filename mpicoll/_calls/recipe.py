@@ -8,8 +8,8 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Set
 from typing import Any, NamedTuple
 
+from mpicoll._calls import names
 from mpicoll._engine.call import Kind, checked_rank
-from mpicoll._groups import names
 from mpicoll.errors import name_ranks, quote
 
 
