@@ -45,7 +45,7 @@ class _Task:
         self.works: list[DeviceWork] = [a.work for a in all_arrays if a.work is not None]
         self.is_plain = plan.plain is not None and not any(a.on_device for a in all_arrays)
         self.program: Program[Any] | None = None
-        self.is_launched = self.is_over = False
+        self.has_begun = self.is_launched = self.is_over = False
 
     def enlist(self, operation: Operation, group: str) -> None:
         for work in self.works:
@@ -125,7 +125,7 @@ class Adapter:
         if task is None and operation.is_blocking and operation.thread != get_ident():
             return False  # its arrays are read on the caller's thread, for the current stream
         # A program's first turn is not put off, since messages keep the order of their calls.
-        if state.lock.locked() and task is not None and task.program is not None:
+        if state.lock.locked() and task is not None and task.has_begun:
             return False
         with state.lock:
             if state.ended is not None or operation.done:
@@ -152,7 +152,9 @@ class Adapter:
             task.program = task.plan.program(operation if task.is_plain or operation.met else None)
         result = error = None
         try:
-            return next(task.program)
+            has_moved = next(task.program)
+            task.has_begun = True
+            return has_moved
         except StopIteration as stop:
             result = stop.value
         except Refusal as refusal:

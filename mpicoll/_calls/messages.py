@@ -106,6 +106,8 @@ class Messenger:
             halves = [] if src is None else [receive(held)]
             if held is None and x is not None and dst is not None:
                 halves.append(self._send(kind, x, dst, tag, outgoing))
+            if held is not None:
+                halves.append(_both_halves_of(held))
             return _together(halves, src is not None)
 
         return Plan(program, plain, deliver, x.origin if x else Origin.NUMPY)
@@ -199,6 +201,11 @@ class Messenger:
         output = arrays.output(out, arrived.origin, spec.element, spec.shape)
         self._router.staged(arrays.work).copy(as_bytes(output.buffer), as_bytes(arrived.buffer))
         return output.deliver()
+
+
+def _both_halves_of(held: Operation) -> Program[None]:
+    while not all(finished for *_, finished in held.transfers):
+        yield False
 
 
 def _together(programs: list[Program[Any]], first_has_result: bool) -> Program[Any]:

@@ -178,10 +178,13 @@ def bind_mpi(
     any_source: int,
     source_offset: int,
     comm: int,
-    is_main_only: bool,
+    restriction: int,
     /,
 ) -> bool:
-    """False unless a message to self works on `comm`."""
+    """False unless a message to self works on `comm`.
+
+    `restriction` is 1 if threads have to take turns in MPI, and 2 if only this one may call it.
+    """
 
 def unbind_mpi() -> None: ...
 def start_progress() -> None: ...

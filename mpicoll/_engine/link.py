@@ -36,20 +36,20 @@ def _source_offset() -> int:
 
 def bind() -> None:
     """Before a thread's first use of MPI. Refuses one that MPI's thread level does not allow."""
-    is_main_only = MPI.Query_thread() < MPI.THREAD_SERIALIZED
-    if is_main_only and not MPI.Is_thread_main():
+    level = MPI.Query_thread()
+    if level < MPI.THREAD_SERIALIZED and not MPI.Is_thread_main():
         raise RuntimeError(_native.MAIN_THREAD_ONLY)
-    _bind(is_main_only)
+    _bind((level < MPI.THREAD_MULTIPLE) + (level < MPI.THREAD_SERIALIZED))
 
 
 @cache
-def _bind(is_main_only: bool) -> None:
+def _bind(restriction: int) -> None:
     """Lets the engine call MPI, and proves that it can."""
     functions = tuple(map(_address_of, _FUNCTIONS))
     comm = MPI.COMM_SELF.Dup()
     comm.Set_errhandler(MPI.ERRORS_RETURN)
     constants = MPI.BYTE.handle, MPI.ANY_SOURCE, _source_offset()
-    if not _native.bind_mpi(functions, *constants, comm.handle, is_main_only):
+    if not _native.bind_mpi(functions, *constants, comm.handle, restriction):
         raise LaunchError(
             f"mpicoll cannot call {MPI.get_vendor()[0]} from C: a message to itself went astray. "
             "Check that the process loads only one MPI library, with `mpicoll doctor`."

@@ -32,8 +32,9 @@ def is_interruption(error: BaseException) -> bool:
     return bool(frames) and any(getattr(h, "__code__", None) in frames for h in handlers)
 
 
-def _advance() -> bool:
-    return any([operation.engine.adapter.advance(operation) for operation in list(_held)])
+def _advance(may_call_mpi: bool) -> bool:
+    mine = [operation for operation in list(_held) if may_call_mpi or operation.engine.size == 1]
+    return any([operation.engine.adapter.advance(operation) for operation in mine])
 
 
 def run_callback(callback: Callable[[], object]) -> None:

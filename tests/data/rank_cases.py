@@ -17,9 +17,9 @@ from mpicoll import (
     GroupClosedError,
     MismatchError,
     PeerError,
-    departures,
     history,
 )
+from mpicoll._groups import departures
 from mpicoll.data import Loader, Pipe, WorkerError, dealer, share
 
 pytestmark = pytest.mark.mpi

@@ -28,3 +28,69 @@ def test_below_serialized_every_call_from_another_thread_is_refused(ranks):
         ranks=ranks,
         env={"MPI4PY_RC_THREAD_LEVEL": "funneled"},
     )
+
+
+def test_calls_from_callbacks_keep_the_callbacks_order():
+    check(
+        """
+        world, COUNT = mpicoll.init(), 2000
+        if world.rank == 0:
+            receives, replies = [world.irecv(1) for _ in range(COUNT)], []
+            for work in receives:
+                work.add_done_callback(lambda work: replies.append(world.isend(work.wait(), 1)))
+            wait_for("sending")
+            time.sleep(0.05)  # so that many are due at once
+            mpicoll.wait_all(receives)
+            assert len(mpicoll.wait_all(replies)) == COUNT
+        else:
+            sends = [world.isend(number, 0) for number in range(COUNT)]
+            announce("sending")
+            assert [world.recv(0) for _ in sends] == list(range(COUNT))
+        """,
+        ranks=2,
+        env={"MPI4PY_RC_THREAD_LEVEL": "funneled"},
+    )
+
+
+def test_sends_that_never_wait_still_advance_other_work():
+    check(
+        """
+        world, ended = mpicoll.init(), []
+        work = world.iallreduce(np.ones(LARGE))
+        work.add_done_callback(ended.append)
+        if world.rank == 0:
+            for _ in range(5000):  # far fewer than would use up its credit
+                if not ended:
+                    world.send(1, 1)
+                    time.sleep(0.001)
+            assert ended
+            world.send(0, 1)
+        else:
+            while world.recv(0):
+                pass
+        """,
+        ranks=2,
+        env={"MPI4PY_RC_THREAD_LEVEL": "funneled"},
+    )
+
+
+def test_an_object_is_unpickled_by_the_thread_that_asked_for_it():
+    """Another could wait for a lock that this one holds, such as a module's during its import."""
+    check(
+        """
+        class Reader:
+            def __reduce__(self):
+                return threading.get_ident, ()
+
+        world = mpicoll.init()
+        other = world.dup()
+        bystander = threading.Thread(target=other.recv, args=[world.rank])
+        bystander.start()
+        for turn in range(100):
+            time.sleep(0.001 * (turn % 2 == world.rank))
+            assert world.allgather_object(Reader()) == [threading.get_ident()] * 2
+        other.send(1, world.rank)
+        bystander.join()
+        """,
+        ranks=2,
+    )

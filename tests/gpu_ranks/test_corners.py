@@ -137,3 +137,11 @@ def test_a_result_on_the_host_is_there_after_wait_stream(world):
     work = world.iallgather(late(world.rank), out=out)
     assert np.array(work.wait_stream())[:, -1].tolist() == list(range(world.size))
     work.wait()
+
+
+def test_a_sendrecv_of_host_arrays_answers_a_peer_that_sends_from_its_gpu_first(world):
+    if world.rank == 0:
+        assert (world.sendrecv(np.ones(100_000), 1, 1, out=np.zeros(1000, "f4")) == 7).all()
+    elif world.rank == 1:
+        world.send(late(7), 0)
+        assert (world.recv(0) == 1).all()

@@ -23,7 +23,7 @@ def test_the_transport_is_the_one_asked_for(world):
 
 @pytest.mark.parametrize("blocking", [True, False])
 def test_a_call_follows_the_callers_stream_and_ends_with_the_device(world, blocking):
-    for turn in range(3):  # a repeated call takes a shorter path
+    for turn in range(3):
         x, out = late(world.rank + turn), cupy.empty(1000, "f4")
         if blocking:
             world.allreduce(x, out=out)
@@ -156,6 +156,7 @@ def test_an_interfaces_stream_is_waited_for(world):
 
 @pytest.mark.parametrize("wrap", [ByInterface, by_dlpack])
 def test_other_libraries_arrays_serve_as_input_and_out(world, wrap):
+    _producer = cupy.cuda.get_current_stream()  # which has to outlive the interfaces that name it
     x, out = wrap(late(2)[::2]), wrap(cupy.zeros(1000, "f4")[1::2])
     assert world.allreduce(x, out=out) is out
     assert (fetch(out.array) == 2 * world.size).all()

@@ -219,10 +219,10 @@ def test_nothing_is_copied(world, dtype):
     assert not any(event.cpu_memory_usage > 0 for event in profile.function_events)
 
 
-def test_plain_calls_skip_the_general_path(world, monkeypatch):
+def test_plain_calls_need_no_python(world, monkeypatch):
     pieces = torch.nn.Parameter(torch.ones(world.size, 2))
     half = torch.ones(2, dtype=torch.bfloat16)
-    monkeypatch.setattr(world, "_operation", None)
+    monkeypatch.setattr(world._engine, "adapter", None)
     assert world.allreduce(half, out=half).tolist() == [world.size] * 2
     assert world.allreduce(pieces).shape == world.alltoall(pieces).shape == pieces.shape
     assert world.reduce_scatter(pieces).tolist() == [world.size] * 2

@@ -92,7 +92,8 @@ typedef struct Operation {
     bool with_details, is_blocking, is_adapted, is_tracked;
     bool is_held, is_answered /* by Python */, is_abandoned, is_concluded;
     char is_warned, is_dropped, is_launched;
-    _Atomic bool is_done;
+    _Atomic bool has_ended; /* it is done, or only has to be concluded */
+    bool is_done;
     unsigned long thread;
     int64_t started;
     double timeout;
@@ -204,8 +205,9 @@ struct goal {
 extern _Thread_local bool is_inside __attribute__((tls_model("initial-exec")));
 extern int waiters;
 extern _Atomic int64_t looked_at;
+extern _Thread_local bool is_in_dummy __attribute__((tls_model("initial-exec")));
 extern struct mpi_thread {
-    bool is_the_only;
+    enum { ANY_THREAD, ONE_AT_A_TIME, ONLY_THIS } level;
     pthread_t id;
 } mpi_thread;
 
@@ -222,15 +224,18 @@ static inline void lock(void)
 static inline void unlock(void) { hub_unlock(&hub); }
 static inline bool may_call_mpi(void)
 {
-    return !mpi_thread.is_the_only || pthread_equal(pthread_self(), mpi_thread.id);
+    /* A Dummy's caller has promised nothing about what other threads do in MPI meanwhile. */
+    return mpi_thread.level == ANY_THREAD || pthread_equal(pthread_self(), mpi_thread.id) ||
+           (mpi_thread.level == ONE_AT_A_TIME && !is_in_dummy);
 }
 
 /* False, with an error, if this thread may not use the engine now. */
 bool may_enter(Engine *);
 /* 1 once it is reached, 0 if `seconds` passed first, -1 on an error. Below 0 there is no limit. */
 int wait_for(const struct goal *, double seconds);
-/* Does what Python has to, without waiting. */
+/* Does what Python has to, without waiting. 1 if anything moved; -1 on an error. */
 int serve(bool is_due);
+int run_callbacks(bool is_blocked);
 /* Breaks the group by the error that is set, and leaves it set. */
 void interrupt(Engine *);
 void leave_engine(void);

@@ -252,7 +252,7 @@ static PyObject *inside(Engine *self, PyObject *const *args, Py_ssize_t nargs)
     is_inside = true;
     waiters++;
     PyObject *result = PyObject_Vectorcall(args[0], args + 1, (size_t)nargs - 1, NULL);
-    if (result && serve(false) < 0)
+    if (result && (serve(false) < 0 || run_callbacks(false) < 0))
         Py_CLEAR(result);
     waiters--;
     is_inside = false;

@@ -21,10 +21,10 @@ static PyObject *bind_mpi(UNUSED PyObject *module, PyObject *args)
 {
     unsigned long long addresses[6], byte, comm;
     Py_ssize_t source_at;
-    int any_source, is_the_only;
-    if (!PyArg_ParseTuple(args, "(KKKKKK)KinKp", addresses, addresses + 1, addresses + 2,
+    int any_source, level;
+    if (!PyArg_ParseTuple(args, "(KKKKKK)KinKi", addresses, addresses + 1, addresses + 2,
                           addresses + 3, addresses + 4, addresses + 5, &byte, &any_source,
-                          &source_at, &comm, &is_the_only))
+                          &source_at, &comm, &level))
         return NULL;
     if (source_at < 0 || source_at > STATUS_BYTES - 4)
         Py_RETURN_FALSE;
@@ -35,7 +35,7 @@ static PyObject *bind_mpi(UNUSED PyObject *module, PyObject *args)
                        (size_t)source_at, true};
     bool works = mpi.is_on = mpi_works((uintptr_t)comm);
     unlock();
-    mpi_thread = (struct mpi_thread){is_the_only, pthread_self()};
+    mpi_thread = (struct mpi_thread){(unsigned)level, pthread_self()};
     return PyBool_FromLong(works);
 }
 
@@ -72,7 +72,7 @@ static PyObject *serve_when_summoned(UNUSED PyObject *module, UNUSED PyObject *n
     is_inside = true;
     int served = serve(coarse_now_ns() > looked_at + 5 * MILLISECOND);
     is_inside = false;
-    if (served < 0 || (progress.held && wait_for(&(struct goal){0}, -1) < 0))
+    if (served < 0 || run_callbacks(false) < 0 || (progress.held && wait_for(&(struct goal){0}, -1) < 0))
         return NULL;
     Py_RETURN_TRUE;
 }
@@ -97,9 +97,9 @@ static PyObject *catch_up(UNUSED PyObject *module, UNUSED PyObject *nothing)
     if (is_inside)
         Py_RETURN_NONE;
     is_inside = true;
-    int served = may_call_mpi() ? serve(false) : 0;
+    int served = serve(false);
     is_inside = false;
-    return served < 0 ? NULL : Py_NewRef(Py_None);
+    return served < 0 || run_callbacks(false) < 0 ? NULL : Py_NewRef(Py_None);
 }
 
 static PyObject *check_entry(UNUSED PyObject *module, PyObject *engine)
@@ -149,7 +149,8 @@ static void in_parent(void) { unlock(); }
 /* A child shares its parent's segments, and must not touch MPI. Only engines without it go on. */
 static void in_child(void)
 {
-    mpi.is_on = mpi_thread.is_the_only = false;
+    mpi.is_on = false;
+    mpi_thread.level = ANY_THREAD;
     hub.lock_seekers = waiters = 0;
     progress_init(&progress, &hub);
     EACH(at, &hub.open) {

@@ -111,6 +111,7 @@ static Operation *take_reports(void)
         work->is_reported = false;
         if (operation->engine->is_forked)
             continue;
+        atomic_store_explicit(&operation->has_ended, work->state == ENDED, memory_order_relaxed);
         operation->next = NULL;
         **tail = operation;
         *tail = &operation->next;
@@ -132,7 +133,10 @@ int reap(void)
     /* Concluding may let other threads in. They pass over this group's, to keep those in order. */
     for (Operation **at = &first, *operation; (operation = *at);) {
         Engine *engine = operation->engine;
-        if (engine->is_concluding) {
+        /* A blocking call's objects are unpickled by its own thread, with its locks and its GPU. */
+        bool is_own = operation->is_blocking;
+        if (engine->is_concluding || (is_own && operation->thread != (unsigned long)pthread_self()) ||
+            (engine->core.address.comm && !may_call_mpi())) {
             at = &operation->next;
             continue;
         }
@@ -144,11 +148,11 @@ int reap(void)
                 PyErr_Clear();
         }
         Py_INCREF(engine);
-        engine->is_concluding = true;
+        engine->is_concluding = !is_own;
         if (operation->work.is_inner && !open_envelope(operation))
             fail(operation, &interruption);
         conclude(operation, &interruption);
-        engine->is_concluding = false;
+        engine->is_concluding &= is_own;
         Py_DECREF(engine);
         at = &first;
     }

@@ -108,12 +108,13 @@ static bool enqueue(Operation *operation)
         Py_INCREF(operation);
         core->last_kind = operation->work.is_inner ? core->last_kind : operation->kind;
         engine_submit(core, &operation->work);
-        /* A message that only has to be posted leaves the look for others to the wait. */
-        if (operation->work.form != MESSAGE)
-            hub_poll(&hub, may_call_mpi());
+    }
+    /* A message that only has to be posted leaves the look for others to its wait. */
+    if (operation->work.form != MESSAGE || operation->is_blocking) {
+        hub_poll(&hub, may_call_mpi());
+        count_up(&progress.visits);
     }
     unlock();
-    count_up(&progress.visits);
     return is_open;
 }
 
@@ -182,8 +183,9 @@ PyObject *engine_run(Engine *self, PyObject *const *args, Py_ssize_t nargs)
     if (!operation)
         return NULL;
     PyObject *result = NULL;
-    struct goal goal = {self, operation, .has_polled = operation->work.form != MESSAGE};
-    if (wait_for(&goal, -1) > 0) {
+    int outcome = wait_for(&(struct goal){self, operation, .has_polled = true}, -1);
+    operation->is_blocking = false; /* if it was cut short, any thread may now conclude it */
+    if (outcome > 0) {
         if (operation->error)
             raise_error(operation->error);
         else
@@ -203,7 +205,7 @@ PyObject *engine_start(Engine *self, PyObject *const *args, Py_ssize_t nargs)
     for (int turn = 0; served > 0 && progress.held && turn < FIRST_TURNS; turn++)
         served = serve(false);
     is_inside = false;
-    PyObject *handle = served < 0 ? NULL : handle_new(operation);
+    PyObject *handle = served < 0 || run_callbacks(false) < 0 ? NULL : handle_new(operation);
     if (!handle)
         interrupt(self);
     leave_engine();

@@ -15,9 +15,11 @@ enum {
     MOVES_WITH_THE_GIL = 3,
     /* What one turn of Python counts for, in spins. */
     PYTHON_SPINS = 50,
+    MOST_NESTED = 20,
 };
 
 _Thread_local bool is_inside __attribute__((tls_model("initial-exec")));
+_Thread_local bool is_in_dummy __attribute__((tls_model("initial-exec")));
 int waiters;
 _Atomic int64_t looked_at;
 struct mpi_thread mpi_thread;
@@ -35,6 +37,8 @@ void lock_slowly(void)
 bool may_enter(Engine *engine)
 {
     const char *problem = NULL;
+    if (!is_inside)
+        is_in_dummy = engine && !engine->core.address.comm;
     if (is_inside)
         problem = "mpicoll was called from a signal handler during a wait. Set a flag in the "
                   "handler, and make the call once the wait has returned";
@@ -92,22 +96,26 @@ static int tend(bool is_due)
     return outcome;
 }
 
-/* They run outside the wait, so they may make calls of their own. */
-static int run_callbacks(void)
+/* They run outside the wait, so they may make calls of their own. To keep those calls in order, one
+ * callback starts inside another only if that `is_blocked`, perhaps for want of it. */
+int run_callbacks(bool is_blocked)
 {
-    if (!PyList_GET_SIZE(hooks.due_callbacks))
+    static _Thread_local int depth;
+    if (!PyList_GET_SIZE(hooks.due_callbacks) || (depth && (!is_blocked || depth > MOST_NESTED)))
         return 0;
-    bool was_inside = is_inside;
+    bool was_inside = is_inside, was_in_dummy = is_in_dummy;
     is_inside = false;
+    depth++;
     PyObject *done = PyObject_CallNoArgs(hooks.run_callbacks);
-    is_inside = was_inside;
+    depth--;
+    is_inside = was_inside, is_in_dummy = was_in_dummy;
     Py_XDECREF(done);
     return done ? 0 : -1;
 }
 
 static int advance_held(void)
 {
-    PyObject *answer = PyObject_CallNoArgs(hooks.advance);
+    PyObject *answer = PyObject_CallOneArg(hooks.advance, may_call_mpi() ? Py_True : Py_False);
     int moved = answer ? answer == Py_True : -1;
     Py_XDECREF(answer);
     return moved;
@@ -125,7 +133,7 @@ int serve(bool is_due)
             return -1;
         moved |= more | reap();
     }
-    return moved < 0 || run_callbacks() < 0 ? -1 : moved;
+    return moved;
 }
 
 void interrupt(Engine *engine)
@@ -140,7 +148,7 @@ void interrupt(Engine *engine)
     }
     bool was_inside = is_inside;
     is_inside = true;
-    if (tend_engine(engine) < 0 || reap() < 0 || run_callbacks() < 0) {
+    if (tend_engine(engine) < 0 || reap() < 0 || run_callbacks(false) < 0) {
         PyObject *second = take_error();
         if (second != error)
             PyException_SetContext(second, Py_NewRef(error));
@@ -172,7 +180,7 @@ static int is_reached(const struct goal *goal)
 static bool needs_python(const struct goal *goal)
 {
     return is_set(&hub.has_reports) || is_set(&hub.has_news) || !goal->operation ||
-           is_set(&goal->operation->is_done) ||
+           is_set(&goal->operation->has_ended) ||
            atomic_load_explicit(&progress.held, memory_order_relaxed);
 }
 
@@ -196,7 +204,8 @@ int wait_for(const struct goal *goal, double seconds)
                 released = NULL;
             }
             int served = serve(is_due);
-            if ((outcome = served < 0 ? -1 : is_reached(goal)) || has_expired)
+            bool has_failed = served < 0 || run_callbacks(is_due && !has_expired) < 0;
+            if ((outcome = has_failed ? -1 : is_reached(goal)) || has_expired)
                 break;
             if (is_due)
                 look_at = (pace.now = now_ns()) + (pace.still_since ? LOOK : LOOK_WHILE_MOVING);

@@ -75,12 +75,12 @@ static void complete(struct engine *engine, struct work *work, struct half *half
 {
     list_remove(&half->node);
     half->stage = COMPLETE;
-    if (is_pending(&work->message.send) || is_pending(&work->message.receive))
-        return;
-    engine->messages--;
-    if (work->message.receive.flags & IS_ENVELOPE && !work->is_inner)
+    bool is_whole = !is_pending(&work->message.send) && !is_pending(&work->message.receive);
+    engine->messages -= is_whole;
+    /* At once, though a send is pending: its peer may wait for Python's answer to the envelope. */
+    if (half == &work->message.receive && half->flags & IS_ENVELOPE && !work->is_inner)
         work_hold(engine, work);
-    else
+    else if (is_whole && work->state == RUNNING)
         work_end(engine, work);
 }
 
