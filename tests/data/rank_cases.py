@@ -17,9 +17,9 @@ from mpicoll import (
     GroupClosedError,
     MismatchError,
     PeerError,
-    history,
 )
 from mpicoll._groups import departures
+from mpicoll._trace import history
 from mpicoll.data import Loader, Pipe, WorkerError, dealer, share
 
 pytestmark = pytest.mark.mpi

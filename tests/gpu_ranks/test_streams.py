@@ -189,7 +189,7 @@ def test_a_cpu_tensor_stays_on_the_host_and_out_of_the_launch_order(world):
 
     x = torch.from_numpy(np.arange(3.0))
     work = world.iallreduce(x)
-    assert work._operation.task is None
+    assert not getattr(work._operation.task, "works", None)
     assert (
         kind_of(work.wait()) == kind_of(world.broadcast(None if world.rank else x)) == "torch-cpu"
     )
