@@ -1,9 +1,8 @@
-"""Error messages and the hypercube at sizes that no job here can have."""
+"""Error messages at sizes that no job here can have."""
 
 import pickle
 
 import pytest
-from mpicoll.transports.mpi.cube import Cube
 
 from mpicoll import CollectiveTimeout, MismatchError, PeerError
 from mpicoll._faults.diagnosis import Report, Variant, diagnose
@@ -48,16 +47,3 @@ def test_errors_survive_pickling():
     error = pickle.loads(pickle.dumps(CollectiveTimeout("late", [2, 1])))
     assert isinstance(error, TimeoutError)
     assert (str(error), error.ranks) == ("late", (1, 2))
-
-
-@pytest.mark.parametrize("size", [1, 2, 3, 5, 6, 7, 12, 255, 1000])
-def test_every_rank_is_a_corner_or_the_guest_of_one(size):
-    for root in {0, 1 % size, size - 1}:
-        cubes = [Cube(rank, size, root) for rank in range(size)]
-        assert cubes[root].host is None
-        corners = [cube.corner for cube in cubes if cube.host is None]
-        assert corners == list(range(cubes[0].corners))
-        for rank, cube in enumerate(cubes):
-            assert cube.host is None or cubes[cube.host].guest == rank
-            assert all((bit, rank) in cubes[peer].edges for bit, peer in cube.edges)
-            assert len(cube.edges) < size.bit_length()

@@ -1,4 +1,4 @@
-"""The C code without Python; and the Python module under AddressSanitizer.
+"""The C code without Python; and the Python module under a sanitizer.
 
 TEST_SANITIZER  thread, or address (which includes undefined behaviour)
 TEST_STEPS      random steps for each group size
@@ -9,6 +9,7 @@ TEST_EMULATOR   runs what a cross compiler builds, such as `qemu-aarch64 -L /usr
 ThreadSanitizer does not see streaming stores, so only the comparison of results covers those.
 """
 
+import functools
 import os
 import shlex
 import shutil
@@ -22,8 +23,8 @@ from jobs import TESTS, run_job, run_suite
 
 HERE = Path(__file__).resolve().parent
 PACKAGE = TESTS.parent / "mpicoll"
-SOURCES = PACKAGE / "transports/shm/native"
-PYTHON_FREE = ("channel", "copy", "kernels", "rounds")
+ENGINE = PACKAGE / "_engine"
+CORE = ENGINE / "core"
 
 SANITIZER = os.environ.get("TEST_SANITIZER", "")
 STEPS = int(os.environ.get("TEST_STEPS", "150"))
@@ -38,9 +39,19 @@ SANITIZER_FLAGS = {
 }
 FLAGS = [
     *("-std=c11", "-O3", "-ffp-contract=off", "-fno-trapping-math", "-Wall", "-Wextra", "-Werror"),
+    # The engine leaves fields at zero by leaving them out.
+    "-Wno-missing-field-initializers",
     *SANITIZER_FLAGS[SANITIZER],
-    f"-I{SOURCES}",
+    *("-iquote", CORE),
 ]
+LINK_IDS = ["over_shm", "over_mpi"]  # pytest-mpi skips a test whose id is "mpi".
+
+# Only Python gets the sanitizer's library: ThreadSanitizer's crashes the shell that starts a job.
+PRELOAD = """
+import os, sys
+if os.environ.pop("LD_PRELOAD", None) != {runtime!r}:
+    os.execve(sys.executable, sys.orig_argv, os.environ | dict(LD_PRELOAD={runtime!r}))
+"""
 
 pytestmark = pytest.mark.skipif(shutil.which(COMPILER[0]) is None, reason="needs a C compiler")
 
@@ -60,13 +71,19 @@ def run(*argv, cwd=None, timeout=300):
 
 
 @pytest.fixture(scope="module")
-def build(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("native")
-    run(*COMPILER, *FLAGS, "-c", *(SOURCES / f"{name}.c" for name in PYTHON_FREE), cwd=folder)
+def objects(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("core")
+    run(*COMPILER, *FLAGS, "-fPIC", "-c", *CORE.glob("*.c"), cwd=folder)
+    return sorted(folder.glob("*.o"))
 
-    def build_program(name):
-        objects, program = sorted(folder.glob("*.o")), folder / name
-        run(*COMPILER, *FLAGS, HERE / f"{name}.c", *objects, "-pthread", "-lm", "-o", program)
+
+@pytest.fixture(scope="module")
+def build(objects, tmp_path_factory):
+    @functools.cache
+    def build_program(*names):
+        program = tmp_path_factory.mktemp("program") / names[0]
+        sources = (HERE / f"{name}.c" for name in names)
+        run(*COMPILER, *FLAGS, "-O2", *sources, *objects, "-pthread", "-lm", "-o", program)
         return [*EMULATOR, program]
 
     return build_program
@@ -78,32 +95,61 @@ def test_every_kernel_set_matches_the_reference(build):
 
 
 @pytest.mark.wide
-def test_random_steps_match_the_reference(build):
-    assert "256 ranks" in run(*build("stress"), SEED, STEPS, timeout=300 + STEPS)
+def test_every_rank_is_a_corner_or_the_guest_of_one(build):
+    assert "1000 ranks" in run(*build("cube_check"))
 
 
-@pytest.mark.skipif(SANITIZER != "address", reason="needs TEST_SANITIZER=address")
-def test_the_suite_passes_over_a_sanitized_module(tmp_path, monkeypatch):
-    runtime = Path(run(*COMPILER, "-print-file-name=libasan.so").strip())
+@pytest.mark.wide
+@pytest.mark.parametrize(
+    ("link", "sizes"),
+    [("shm", (*range(1, 9), 33, 64, 256)), ("mpi", (*range(1, 9), 12, 33, 150))],
+    ids=LINK_IDS,
+)
+def test_random_steps_match_the_reference(build, link, sizes):
+    stress = build("stress", "stress_collectives", "stress_messages", "fake_mpi")
+    output = run(*stress, link, SEED, STEPS, *sizes, timeout=300 + STEPS)
+    assert f"{sizes[-1]} ranks" in output
+
+
+@pytest.fixture(scope="module")
+def sanitized_module(request, tmp_path_factory):
+    """In a copy of the package."""
+    if not SANITIZER:
+        pytest.skip("needs TEST_SANITIZER")
+    runtime = Path(run(*COMPILER, f"-print-file-name=lib{SANITIZER[0]}san.so").strip())
     if not runtime.is_absolute():
-        pytest.skip("needs GCC's libasan.so, to load it into Python")
-    copy = tmp_path / "mpicoll"
+        pytest.skip(f"needs GCC's {runtime}, to load it into Python")
+    folder = tmp_path_factory.mktemp("sanitized")
+    copy = folder / "mpicoll"
     shutil.copytree(PACKAGE, copy, ignore=shutil.ignore_patterns("*.so", "__pycache__"))
-    module = copy / f"transports/shm/_native{sysconfig.get_config_var('EXT_SUFFIX')}"
+    module = copy / f"_engine/_native{sysconfig.get_config_var('EXT_SUFFIX')}"
     includes = ("-isystem", sysconfig.get_path("include"), "-isystem", np.get_include())
-    run(*COMPILER, *FLAGS, *includes, "-shared", "-fPIC", *SOURCES.glob("*.c"), "-o", module)
+    inputs = [*ENGINE.glob("binding/*.c"), *request.getfixturevalue("objects")]
+    run(*COMPILER, *FLAGS, *includes, "-shared", "-fPIC", "-pthread", *inputs, "-o", module)
+    (folder / "sitecustomize.py").write_text(PRELOAD.format(runtime=str(runtime)))
+    return module
 
+
+@pytest.mark.parametrize("transport", ["shm", "mpi"], ids=LINK_IDS)
+def test_jobs_pass_over_a_sanitized_module(sanitized_module, transport, monkeypatch):
+    folder = sanitized_module.parents[2]
     # `python -m` looks in the current folder first, which must not be the checkout.
-    monkeypatch.chdir(tmp_path)
+    monkeypatch.chdir(folder)
     env = {
-        "PYTHONPATH": str(tmp_path),
-        "LD_PRELOAD": runtime,
+        "PYTHONPATH": str(folder),
         "ASAN_OPTIONS": "detect_leaks=0",  # Python and MPI keep memory to the end.
+        "TSAN_OPTIONS": "halt_on_error=1",
+        "UCX_MEM_EVENTS": "no",  # Its hooks call into ThreadSanitizer from a thread that has ended.
         "PYTHONMALLOC": "malloc",  # Python's own pools would hide a use after free.
-        "MPICOLL_TRANSPORT": "shm",
+        "MPICOLL_TRANSPORT": transport,
     }
-    show_module = "from mpicoll.transports.shm import _native; print(_native.__file__)"
+    show_module = "from mpicoll._engine import _native; print(_native.__file__)"
     job = run_job(["-c", show_module], ranks=1, env=env)
-    assert str(module) in job.stdout, job
+    assert str(sanitized_module) in job.stdout, job
     # A sanitizer ends the process, and would take a captured report with it.
-    run_suite(TESTS / "ranks", "--capture=sys", ranks=3, env=env)
+    run_suite(HERE / "background_job.py", "--capture=sys", ranks=2, env=env)
+    if SANITIZER == "address":
+        run_suite(TESTS / "ranks", "--capture=sys", ranks=3, env=env)
+    else:
+        files = (TESTS / "ranks" / name for name in ("test_work.py", "test_messages.py"))
+        run_suite(*files, "--capture=sys", ranks=2, env=env)
