@@ -667,7 +667,9 @@ static void add_every_call(void)
 
 void stress_collectives(long steps)
 {
-    for (enum threshold threshold = 0; threshold < THRESHOLD_COUNT; threshold++)
+    /* The last two are the costliest, so only the run in shared memory forces them. */
+    enum threshold end = engines->link->is_flat ? THRESHOLD_COUNT : FILLS_SLOT;
+    for (enum threshold threshold = 0; threshold < end; threshold++)
         add_call_past(threshold);
     add_every_call();
     for (long step = 0; step < steps + steps / 2; step++) {

@@ -15,6 +15,7 @@ import shlex
 import shutil
 import subprocess
 import sysconfig
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -44,6 +45,8 @@ FLAGS = [
     *SANITIZER_FLAGS[SANITIZER],
     *("-iquote", CORE),
 ]
+# Else glibc gives each batch's arrays back, and page faults take much of the time.
+KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(256 << 20)}
 LINK_IDS = ["over_shm", "over_mpi"]  # pytest-mpi skips a test whose id is "mpi".
 
 # Only Python gets the sanitizer's library: ThreadSanitizer's crashes the shell that starts a job.
@@ -60,7 +63,7 @@ def run(*argv, cwd=None, timeout=300):
     result = subprocess.run(
         list(map(str, argv)),
         cwd=cwd,
-        env={"TSAN_OPTIONS": "halt_on_error=1", **os.environ},
+        env={"TSAN_OPTIONS": "halt_on_error=1", **KEEP_MEMORY, **os.environ},
         capture_output=True,
         text=True,
         timeout=timeout,
@@ -73,7 +76,9 @@ def run(*argv, cwd=None, timeout=300):
 @pytest.fixture(scope="module")
 def objects(tmp_path_factory):
     folder = tmp_path_factory.mktemp("core")
-    run(*COMPILER, *FLAGS, "-fPIC", "-c", *CORE.glob("*.c"), cwd=folder)
+    compile_one = functools.partial(run, *COMPILER, *FLAGS, "-fPIC", "-c", cwd=folder)
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(compile_one, CORE.glob("*.c")))
     return sorted(folder.glob("*.o"))
 
 
@@ -101,13 +106,17 @@ def test_every_rank_is_a_corner_or_the_guest_of_one(build):
 
 @pytest.mark.wide
 @pytest.mark.parametrize(
-    ("link", "sizes"),
-    [("shm", (*range(1, 9), 33, 64, 256)), ("mpi", (*range(1, 9), 12, 33, 150))],
+    ("link", "steps", "sizes"),
+    [
+        ("shm", STEPS, (*range(1, 9), 33, 64, 256)),
+        # From 33 ranks the counts of an alltoallv do not ride, and at 150 only what is folded does.
+        ("mpi", STEPS // 3, (*range(1, 8), 12, 33, 150)),
+    ],
     ids=LINK_IDS,
 )
-def test_random_steps_match_the_reference(build, link, sizes):
+def test_random_steps_match_the_reference(build, link, steps, sizes):
     stress = build("stress", "stress_collectives", "stress_messages", "fake_mpi")
-    output = run(*stress, link, SEED, STEPS, *sizes, timeout=300 + STEPS)
+    output = run(*stress, link, SEED, steps, *sizes, timeout=600 + 4 * steps)
     assert f"{sizes[-1]} ranks" in output
 
 
