@@ -109,7 +109,7 @@ static void stress_group(bool shares_memory, long steps)
         require(engine->link, "out of memory");
     }
     stress_collectives(steps);
-    stress_messages(steps / 75);
+    stress_messages(steps / 200);
     require(fake_mpi_is_quiet(), "a transfer is left over");
     printf("%d ranks: %llu collectives\n", group_size, (unsigned long long)engines[0].completed);
     fflush(stdout);

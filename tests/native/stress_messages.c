@@ -26,8 +26,8 @@ static struct message {
 #define EACH_MESSAGE(message)                                                                    \
     for (struct message *message = messages; message < messages + MESSAGES; message++)
 
-/* Whether no receive is posted until every send has got as far as it can. */
-static bool is_late;
+/* When a rank posts its receives: before its sends, among them, or once no send can get further. */
+static enum timing { EARLY, AMONG, LATE, TIMING_COUNT } timing;
 static uint64_t packets_sent[MOST_RANKS][MOST_RANKS];
 
 static size_t draw_bytes(void)
@@ -117,15 +117,18 @@ static void settle(struct engine *engine)
 static void run_rank(struct engine *engine)
 {
     int rank = engine->address.rank;
+    EACH_MESSAGE(message)
+        if (message->to == rank && timing == EARLY)
+            engine_submit(engine, &message->receive);
     EACH_MESSAGE(message) {
-        if (message->to == rank && !is_late)
+        if (message->to == rank && timing == AMONG)
             engine_submit(engine, &message->receive);
         if (message->from == rank)
             engine_submit(engine, &message->send);
         if (message->to == rank && message->payload.bytes % 4 == 0)
             advance(engine);
     }
-    if (is_late) {
+    if (timing == LATE) {
         check_credit(engine);
         barrier(engine);
         EACH_MESSAGE(message)
@@ -176,9 +179,9 @@ void stress_messages(long steps)
     for (int rank = 0; rank < group_size; rank++)
         engines[rank].credit = CREDIT_BYTES;
     int sender = random_rank(), receiver = (sender + 1) % group_size;
-    for (long step = 0; step < 2 * PATTERN_COUNT + steps; step++) {
+    for (long step = 0; step < TIMING_COUNT * PATTERN_COUNT + steps; step++) {
         enum pattern pattern = (enum pattern)(step % PATTERN_COUNT);
-        is_late = step % 2;
+        timing = (enum timing)(step / PATTERN_COUNT % TIMING_COUNT);
         EACH_MESSAGE(message) {
             int from = pattern == ONE_TO_ONE ? sender : random_rank();
             prepare(message, from, pattern == ANY_PAIRS ? random_rank() : receiver);
