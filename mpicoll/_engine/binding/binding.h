@@ -87,7 +87,7 @@ typedef struct Operation {
     PyObject_HEAD
     struct work work;
     Engine *engine;
-    struct Operation *next; /* among those that have ended */
+    struct Operation *next, *next_held; /* in reap.c's lists */
     int kind, shown_kind, op, origin, dst, src, tag;
     bool with_details, is_blocking, is_adapted, is_tracked;
     bool is_held, is_answered /* by Python */, is_abandoned, is_concluded;
@@ -179,7 +179,9 @@ PyObject *ended_work(PyObject *module, PyObject *args);
 PyObject *take_error(void);
 void raise_error(PyObject *);
 
-/* reap.c: concludes what has ended. 1 if anything had; -1 on an interruption. */
+/* reap.c. With the lock: moves the hub's reports to lists that the GIL guards. */
+void take_reports(void);
+/* Concludes what has ended. 1 if anything had; -1 on an interruption. */
 int reap(void);
 PyObject *read_envelope(Operation *, void *);
 PyObject *release_abandoned(PyObject *module, PyObject *);
@@ -198,7 +200,7 @@ struct goal {
     Operation *operation; /* until it is done */
     bool is_launch_enough;
     PyObject *predicate; /* or until this is true; or, with neither, until Python has nothing to do */
-    bool has_polled;
+    bool has_polled;     /* the caller has just now, and still holds the lock */
 };
 
 /* Whether this thread is in a wait, so that only a signal handler can be making a call. */

@@ -19,12 +19,19 @@ void raise_error(PyObject *error)
     PyErr_Restore(Py_NewRef(Py_TYPE(error)), Py_NewRef(error), PyException_GetTraceback(error));
 }
 
+/* Operations are too large for Python's own quick allocator. */
+static Operation *spares[32];
+static size_t spare_count;
+
 Operation *operation_new(Engine *engine, int kind)
 {
-    Operation *self = PyObject_GC_New(Operation, &OperationType);
+    Operation *self = spare_count ? (Operation *)PyObject_Init((PyObject *)spares[--spare_count], &OperationType)
+                                  : PyObject_GC_New(Operation, &OperationType);
     if (!self)
         return NULL;
-    memset(&self->work, 0, offsetof(Operation, room) - offsetof(Operation, work));
+    /* Volatile, or the compiler would use `rep stos`, which is slow to start. */
+    static volatile size_t bytes = offsetof(Operation, room) - offsetof(Operation, work);
+    memset(&self->work, 0, bytes);
     self->kind = self->shown_kind = kind;
     self->work.is_collective = kind < SEND;
     if (engine) {
@@ -88,7 +95,7 @@ void operation_release(Operation *self)
     Py_CLEAR(self->counts);
     Py_CLEAR(self->scratch);
     Py_CLEAR(self->task);
-    for (int index = 0; index < INLINE_REFERENCES; index++)
+    for (int index = 0; index < INLINE_REFERENCES && self->references[index]; index++)
         Py_CLEAR(self->references[index]);
     Py_CLEAR(self->more_references);
 }
@@ -128,14 +135,19 @@ static void dealloc(Operation *self)
 {
     if (self->is_tracked)
         PyObject_GC_UnTrack(self);
-    operation_release(self);
+    if (!self->is_done) /* else it has been released */
+        operation_release(self);
     clear(self);
     Py_XDECREF(self->label);
+    Py_XDECREF(self->task);
     Py_XDECREF(self->trace_id);
     Py_XDECREF(self->envelope);
     Py_XDECREF(self->excused);
     Py_XDECREF(self->engine);
-    PyObject_GC_Del(self);
+    if (spare_count < sizeof spares / sizeof *spares)
+        spares[spare_count++] = self;
+    else
+        PyObject_GC_Del(self);
 }
 
 static PyObject *end_if(Operation *self, bool withdraws, PyObject *result, PyObject *error)

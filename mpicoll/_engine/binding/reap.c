@@ -4,6 +4,8 @@
 
 /* Ended, and not yet concluded. */
 static Operation *first, **last = &first;
+/* Held, and not yet in Python's hands. */
+static Operation *first_held, **last_held = &first_held;
 
 /* Failed, with buffers that MPI may yet use. They outlive the interpreter, as MPI does. */
 static Operation *abandoned;
@@ -78,7 +80,8 @@ static void conclude(Operation *operation, PyObject **interruption)
     if (callbacks && PyList_SetSlice(hooks.due_callbacks, PY_SSIZE_T_MAX, PY_SSIZE_T_MAX, callbacks) < 0)
         Py_XSETREF(*interruption, take_error());
     Py_XDECREF(callbacks);
-    operation_log_if_unseen(operation);
+    if (operation->error)
+        operation_log_if_unseen(operation);
     if (operation->work.holds) {
         operation->next = abandoned;
         abandoned = operation;
@@ -101,35 +104,42 @@ static bool open_envelope(Operation *operation)
     return operation->envelope;
 }
 
-/* Under the lock a report becomes a place in one of two lists, which the GIL guards. */
-static Operation *take_reports(void)
+void take_reports(void)
 {
-    Operation *held = NULL, **last_held = &held;
-    lock();
     for (struct work *work = hub_take_reports(&hub); work; work = work->next_report) {
-        Operation *operation = operation_of(work), ***tail = work->state == ENDED ? &last : &last_held;
+        Operation *operation = operation_of(work);
         work->is_reported = false;
         if (operation->engine->is_forked)
             continue;
-        atomic_store_explicit(&operation->has_ended, work->state == ENDED, memory_order_relaxed);
+        if (work->state == HELD) {
+            operation->next_held = NULL;
+            *last_held = operation;
+            last_held = &operation->next_held;
+            continue;
+        }
+        atomic_store_explicit(&operation->has_ended, true, memory_order_relaxed);
         operation->next = NULL;
-        **tail = operation;
-        *tail = &operation->next;
+        *last = operation;
+        last = &operation->next;
     }
-    unlock();
-    return held;
 }
 
 int reap(void)
 {
     PyObject *interruption = NULL;
-    bool has_any = atomic_load_explicit(&hub.has_reports, memory_order_relaxed);
-    for (Operation *held = has_any ? take_reports() : NULL; held; held = held->next) {
-        held->is_held = true;
+    bool has_any = false;
+    if (atomic_load_explicit(&hub.has_reports, memory_order_relaxed)) {
+        lock();
+        take_reports();
+        unlock();
+    }
+    for (; first_held; first_held = first_held->next_held) {
+        has_any = first_held->is_held = true;
         progress.held++;
-        if (PyDict_SetItem(hooks.held, (PyObject *)held, Py_None) < 0)
+        if (PyDict_SetItem(hooks.held, (PyObject *)first_held, Py_None) < 0)
             Py_XSETREF(interruption, take_error());
     }
+    last_held = &first_held;
     /* Concluding may let other threads in. They pass over this group's, to keep those in order. */
     for (Operation **at = &first, *operation; (operation = *at);) {
         Engine *engine = operation->engine;
@@ -155,6 +165,7 @@ int reap(void)
         engine->is_concluding &= is_own;
         Py_DECREF(engine);
         at = &first;
+        has_any = true;
     }
     if (!interruption)
         return has_any;

@@ -98,7 +98,7 @@ static bool trace(Operation *operation)
     return operation->trace_id;
 }
 
-/* False if the engine has stopped meanwhile. */
+/* Takes the lock, and leaves it to the caller. False if the engine has stopped meanwhile. */
 static bool enqueue(Operation *operation)
 {
     struct engine *core = &operation->engine->core;
@@ -114,7 +114,6 @@ static bool enqueue(Operation *operation)
         hub_poll(&hub, may_call_mpi());
         count_up(&progress.visits);
     }
-    unlock();
     return is_open;
 }
 
@@ -128,6 +127,7 @@ static bool look_around(Engine *self)
     return served >= 0;
 }
 
+/* An operation comes back with the lock held. */
 static Operation *submit(Engine *self, PyObject *const *args, Py_ssize_t nargs, bool is_blocking)
 {
     struct call call;
@@ -166,14 +166,17 @@ static Operation *submit(Engine *self, PyObject *const *args, Py_ssize_t nargs, 
     bool is_traced = self->tracer;
     if (is_traced)
         journal_begin(operation, &shown, details);
-    bool is_queued = (!is_traced || trace(operation)) && enqueue(operation);
+    Py_XDECREF(is_traced ? details : NULL);
+    if (is_traced && !trace(operation))
+        return discard(operation);
+    bool is_queued = enqueue(operation);
     if (is_queued && !is_traced)
         journal_begin(operation, &shown, details);
-    Py_XDECREF(details);
+    Py_XDECREF(is_traced ? NULL : details);
     if (is_queued)
         return operation;
-    if (!PyErr_Occurred())
-        refuse(self, kind);
+    unlock();
+    refuse(self, kind);
     return discard(operation);
 }
 
@@ -200,6 +203,8 @@ PyObject *engine_start(Engine *self, PyObject *const *args, Py_ssize_t nargs)
     Operation *operation = submit(self, args, nargs, false);
     if (!operation)
         return NULL;
+    take_reports();
+    unlock();
     is_inside = true;
     int served = serve(false);
     for (int turn = 0; served > 0 && progress.held && turn < FIRST_TURNS; turn++)
@@ -228,10 +233,12 @@ static Operation *inner_operation(Engine *self, int kind)
 /* On a stopped engine it stays pending, as the held operation is about to be failed. */
 static PyObject *enqueue_inner(Operation *operation, bool is_described)
 {
-    if (is_described)
-        enqueue(operation);
-    else
-        Py_CLEAR(operation);
+    if (!is_described) {
+        Py_DECREF(operation);
+        return NULL;
+    }
+    enqueue(operation);
+    unlock();
     return (PyObject *)operation;
 }
 

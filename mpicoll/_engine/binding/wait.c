@@ -189,6 +189,7 @@ int wait_for(const struct goal *goal, double seconds)
     struct pace pace = {.most_spins = goal->engine ? goal->engine->spins : 0, .yield_ns = YIELD};
     PyThreadState *released = NULL;
     bool was_inside = is_inside, has_mpi = may_call_mpi(), has_polled = goal->has_polled, moved = false;
+    bool is_locked = goal->has_polled; /* it stays so while this thread spins with the GIL */
     bool is_timed = seconds >= 0 && seconds < 1e9;
     int outcome = 0, moves = 0;
     int64_t start = pace.now = is_timed ? now_ns() : 0, look_at = 0;
@@ -198,6 +199,11 @@ int wait_for(const struct goal *goal, double seconds)
         bool has_expired = is_timed && has_polled && (double)(pace.now - start) * 1e-9 >= seconds;
         bool is_due = has_expired ? coarse_now_ns() > looked_at + LOOK : look_at && pace.now > look_at;
         if (has_expired || is_due || ((has_polled || !is_timed) && needs_python(goal))) {
+            if (is_locked) {
+                take_reports();
+                unlock();
+                is_locked = false;
+            }
             if (released) {
                 progress.pollers--; /* the progress thread steps in if the GIL is long in coming */
                 PyEval_RestoreThread(released);
@@ -214,6 +220,9 @@ int wait_for(const struct goal *goal, double seconds)
         }
         moves += moved;
         if (!released && has_polled && (moves > MOVES_WITH_THE_GIL || !pace_is_spinning(&pace))) {
+            if (is_locked)
+                unlock();
+            is_locked = false;
             released = PyEval_SaveThread();
             progress.pollers++;
         }
@@ -225,10 +234,11 @@ int wait_for(const struct goal *goal, double seconds)
             pace_rest(&pace, moved);
         if (released)
             hub_lock(&hub);
-        else
+        else if (!is_locked)
             lock();
         moved = pace_poll(&pace, &hub, has_mpi);
-        unlock();
+        if (!(is_locked = !released))
+            unlock();
         count_up(&progress.visits);
         has_polled = true;
     }

@@ -291,7 +291,10 @@ static enum status run_fixed(struct engine *engine, struct work *work)
     struct link *link = engine->link;
     struct step *step = &work->step;
     BEGIN(engine->line);
-    keep_apart(link, work, step->block * (gathers(step->movement) ? size_of(link) : 1));
+    size_t target_bytes = step->block * (gathers(step->movement) ? size_of(link) : 1);
+    if (step->target && step->source && overlap((struct piece){step->target, target_bytes},
+                                                (struct piece){step->source, input_bytes(link, step)}))
+        keep_apart(link, work, target_bytes);
     RUN(meet(engine, work, step, work->signature.flags | (work->lacks_memory ? FAULTY : 0)));
     if (is_upset(engine))
         FINISH();

@@ -296,7 +296,7 @@ bool messages_poll(struct engine *engine)
                         !link->failure && (packet = link->moves->peek(link)); count++) {
         struct peer *peer = peer_of(engine, packet->source);
         bool is_part = packet->type == PART;
-        if (peer)
+        if (peer && !is_part)
             peer->received++;
         if (peer && !engine->is_stopped)
             take(engine, peer, packet);
