@@ -26,6 +26,8 @@ enum packet_type { WHOLE, OFFER, ACCEPT, PART, SENT, CREDIT };
 
 struct link;
 
+typedef enum status stream_move(struct link *, int peer, struct stream *);
+
 struct moves {
     /* A meeting: every rank posts a signature and a body, and gets those of all. With `fold`, the
      * link may reduce the bodies to one. They can be read until the link's next meeting or round. */
@@ -51,9 +53,9 @@ struct moves {
     const struct packet *(*peek)(struct link *);
     void (*consume)(struct link *);
 
-    /* One stream at a time, each way, between two ranks. A link may deliver it as PART packets. */
-    enum status (*pour)(struct link *, int peer, struct stream *);
-    enum status (*drain)(struct link *, int peer, struct stream *);
+    /* Streams between two ranks keep their order: one starts once all before it are done or in the
+     * link's hands. A link may deliver them as PART packets. */
+    stream_move *pour, *drain;
 
     /* Gives up the meeting or round. `*holds` stays above 0 while its buffers may be in use. */
     void (*abandon)(struct link *, int *holds);
@@ -66,7 +68,7 @@ struct link {
     bool is_flat;      /* hearing from all ranks costs little, and all take part in every round */
     size_t sole_body;  /* the longest that rides if one rank has a body, or bodies are folded */
     size_t each_body;  /* if every rank has one */
-    size_t eager_bytes; /* the longest payload that travels with its packet */
+    size_t eager_bytes; /* the most of note and payload that travels with a packet */
     const _Atomic uint32_t *broken; /* if there is one: set by a rank that has given up */
     int failure;
 };

@@ -10,6 +10,11 @@ enum {
     OVERHEAD_BYTES = 96,
     /* So that a flood of packets does not keep signals and other groups waiting. */
     PACKETS_A_POLL = 64,
+    /* Streams that a link may have in hand at once, each way, for one peer. */
+    MOST_STREAMS = 8,
+    /* MPI copies a stream inside the receiver's poll. So that two ranks that swap copy at the same
+     * time, each gives the other this many polls to accept before it starts to drain. */
+    GRACE_POLLS = 32,
 };
 
 struct peer {
@@ -19,6 +24,8 @@ struct peer {
     struct node accepting; /* receives whose ACCEPT has yet to leave */
     struct node pouring, draining;
     size_t vouchers;   /* for the first of `draining` */
+    size_t offers;     /* that await their ACCEPT */
+    int grace;
     size_t used, owed; /* credit: this rank's with the peer, and the peer's that is due back */
     uint64_t sent, received; /* packets */
 };
@@ -171,6 +178,7 @@ static void take(struct engine *engine, struct peer *peer, const struct packet *
         return;
     case ACCEPT: {
         struct half *send = (struct half *)(uintptr_t)packet->value;
+        peer->offers--;
         if (packet->flags & IS_UNWANTED)
             complete(engine, sender_of(send), send);
         else
@@ -222,7 +230,7 @@ static bool send_next(struct engine *engine, struct peer *peer, struct half *sen
         if (!emit(engine, peer, (struct packet){SENT}, NULL, NULL))
             return false;
         send->stage = FLUSHING;
-    } else if (payload.bytes <= link->eager_bytes && peer->used + cost <= engine->credit &&
+    } else if (cost <= link->eager_bytes && peer->used + cost <= engine->credit &&
                !(send->flags & IS_ENVELOPE)) {
         packet.type = WHOLE;
         packet.payload_bytes = (uint32_t)payload.bytes;
@@ -235,6 +243,7 @@ static bool send_next(struct engine *engine, struct peer *peer, struct half *sen
             return false;
         list_remove(&send->node);
         send->stage = OFFERED;
+        peer->offers++;
     }
     return true;
 }
@@ -245,11 +254,28 @@ static bool accept_next(struct engine *engine, struct peer *peer, struct half *r
     struct packet packet = {ACCEPT, is_unwanted ? IS_UNWANTED : 0, .value = receive->number};
     if (!emit(engine, peer, packet, NULL, NULL))
         return false;
+    if (list_is_empty(&peer->draining))
+        peer->grace = GRACE_POLLS;
     if (is_unwanted)
         complete(engine, receiver_of(receive), receive);
     else
         enqueue(engine, peer, &peer->draining, receive, STREAMING);
     return true;
+}
+
+/* Starts the streams behind the first, as far as the link holds all that is before them. */
+static void run_ahead(struct link *link, struct peer *peer, struct node *list, stream_move *move)
+{
+    struct node *at = list->next;
+    for (int count = 1; count < MOST_STREAMS && at->next != list && !link->failure; count++) {
+        const struct stream *before = &OWNER(at, struct half, node)->stream;
+        if (before->done + before->wave < before->piece.bytes)
+            return;
+        at = at->next;
+        struct stream *stream = &OWNER(at, struct half, node)->stream;
+        if (stream->piece.bytes && !stream->done && !stream->wave)
+            move(link, peer->rank, stream);
+    }
 }
 
 static bool serve(struct engine *engine, struct peer *peer)
@@ -259,20 +285,26 @@ static bool serve(struct engine *engine, struct peer *peer)
     struct half *half;
     while ((half = first_of(&peer->accepting)) && accept_next(engine, peer, half))
         moved = true;
-    if ((half = first_of(&peer->draining))) {
+    if ((half = first_of(&peer->pouring))) {
+        struct stream *stream = &half->stream;
+        bool is_over = stream->done == stream->piece.bytes;
+        enum status status = is_over ? FINISHED : link->moves->pour(link, peer->rank, stream);
+        run_ahead(link, peer, &peer->pouring, link->moves->pour);
+        moved |= status != BLOCKED;
+        if (status == FINISHED)
+            enqueue(engine, peer, &peer->outbox, half, VOUCHING);
+    }
+    if (peer->offers && peer->grace) {
+        peer->grace--;
+        moved = true;
+    } else if ((half = first_of(&peer->draining))) {
         enum status status = link->moves->drain(link, peer->rank, &half->stream);
+        run_ahead(link, peer, &peer->draining, link->moves->drain);
         moved |= status == MOVED || (status == FINISHED && peer->vouchers);
         if (status == FINISHED && peer->vouchers) {
             peer->vouchers--;
             complete(engine, receiver_of(half), half);
         }
-    }
-    if ((half = first_of(&peer->pouring))) {
-        bool is_empty = !half->stream.piece.bytes;
-        enum status status = is_empty ? FINISHED : link->moves->pour(link, peer->rank, &half->stream);
-        moved |= status != BLOCKED;
-        if (status == FINISHED)
-            enqueue(engine, peer, &peer->outbox, half, VOUCHING);
     }
     while ((half = first_of(&peer->outbox)) && !link->failure && send_next(engine, peer, half))
         moved = true;

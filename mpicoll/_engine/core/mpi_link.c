@@ -11,6 +11,8 @@ enum {
     LONGEST_MESSAGE = 3 * RIDING_BYTES + LONGEST_RIDING_NOTE,
     /* Up to here a round sends a copy, and needs no voucher. */
     COPIED_BYTES = 4096,
+    /* Two more copies cost less than an offer and its answer on a network. */
+    EAGER_BYTES = 33 << 10,
     ROUND_BYTES = 4 << 20,
     LEAST_CHUNK = 64 << 10,
     /* MPI may copy a message whole without returning, so this bounds the wait for a signal
@@ -369,7 +371,7 @@ struct link *mpi_link(const struct address *address)
         return NULL;
     self->link = (struct link){&MOVES, address->rank, address->size, .sole_body = RIDING_BYTES,
                                .each_body = share - smaller(share, sizeof(struct label)),
-                               .eager_bytes = 4096};
+                               .eager_bytes = EAGER_BYTES};
     self->address = address;
     self->cube = cube_of(address->rank, address->size, 0);
     port_open(&self->port, address, PACKET_TAG);

@@ -24,8 +24,9 @@ enum {
 
     CELLS = 256,
     RING_LINES = 256 * 1024 / LINE,
-    EAGER_BYTES = 16 * 1024,
-    MOST_PART = 32 * 1024,
+    /* No packet may take more than half of the ring, since none wraps round its end. */
+    EAGER_BYTES = 65 * 1024,
+    MOST_PART = 64 * 1024,
 };
 
 /* A small call is one cache line. 128 bytes apart, because CPUs fetch lines in pairs. */
