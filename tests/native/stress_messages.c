@@ -5,7 +5,7 @@ enum {
     /* More than an inbox has cells, and in all more than its ring holds, so both wrap around. */
     MESSAGES = 700,
     /* The least that an engine has, so that it soon runs out. */
-    CREDIT_BYTES = 64 << 10,
+    CREDIT_BYTES = 320 << 10,
     UNTOUCHED = 0xa5,
 };
 
@@ -34,7 +34,7 @@ static size_t draw_bytes(void)
 {
     size_t eager = engines->link->eager_bytes;
     return one_in(100)  ? below(600 << 10)
-           : one_in(10) ? eager + below(3) - 1
+           : one_in(10) ? eager - below(64) + 1
            : one_in(3)  ? below(2 * eager)
                         : below(160); /* about what a cell holds */
 }
@@ -88,7 +88,8 @@ static void check_credit(struct engine *engine)
         if (message->send.state == ENDED)
             spent[message->to] += message->payload.bytes + message->note->bytes;
         else
-            require(!has_credit || message->payload.bytes > engine->link->eager_bytes,
+            require(!has_credit ||
+                        message->note->bytes + message->payload.bytes > engine->link->eager_bytes,
                     "credit has not come back");
         require(spent[message->to] <= CREDIT_BYTES, "more was sent than there is credit for");
     }

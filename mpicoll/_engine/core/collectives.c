@@ -79,19 +79,31 @@ static const char *payload_of(const struct engine *engine, const struct step *st
     return rank == step->root ? body + engine->met.note_bytes : body;
 }
 
-static void post_step(struct engine *engine, const struct step *step, const struct note *note)
+/* On a flat link a meeting serves as a large step's first round. */
+static size_t head_of(struct link *link, const struct step *step)
+{
+    if (!link->is_flat || algorithm_for(link, step) == reduce_in_slices)
+        return 0;
+    return smaller(chunk_of(link, step), step->block);
+}
+
+static void post_step(struct engine *engine, struct step *step, const struct note *note)
 {
     struct link *link = engine->link;
-    bool folds = is_folded(link, step);
-    size_t bytes = 0;
-    if (step->block && !rides(link, step))
-        engine->met.flags |= BULKY;
-    else if (step->source && (folds || !is_to_root(step->movement) || link->rank != step->root))
-        bytes = input_bytes(link, step);
-    char *payload = open_body(link, &engine->met, note, bytes);
-    if (bytes)
-        copy_to_peer(&engine->courier, payload, step->source, bytes);
-    link->moves->post(link, &engine->met, folds && bytes ? &step->reducer : NULL);
+    bool folds = is_folded(link, step), is_bulky = step->block && !rides(link, step);
+    size_t pieces = scatters(step->movement) ? size_of(link) : 1;
+    step->longest = step->block;
+    step->head = is_bulky ? head_of(link, step) : step->block;
+    engine->met.flags |= is_bulky ? BULKY : 0;
+    if (!step->head || !step->source ||
+        (!folds && is_to_root(step->movement) && link->rank == step->root))
+        pieces = 0;
+    char *payload = open_body(link, &engine->met, note, pieces * step->head);
+    for (size_t peer = 0; peer < pieces; peer++)
+        if (folds || !scatters(step->movement) || peer != (size_t)link->rank)
+            copy_to_peer(&engine->courier, payload + peer * step->head,
+                         step->source + peer * step->block, step->head);
+    link->moves->post(link, &engine->met, folds && pieces ? &step->reducer : NULL);
 }
 
 static uint64_t sum_of(const uint64_t *counts, size_t length)
@@ -160,8 +172,7 @@ static void post_uneven(struct engine *engine, const struct work *work)
 }
 
 /* `step` is the work's own, or one on the side, which goes with only these flags. */
-static enum status meet(struct engine *engine, struct work *work, const struct step *step,
-                        uint16_t flags)
+static enum status meet(struct engine *engine, struct work *work, struct step *step, uint16_t flags)
 {
     struct link *link = engine->link;
     BEGIN(engine->meeting_line);
@@ -183,38 +194,38 @@ static void unload(struct engine *engine, const struct step *step)
 {
     struct link *link = engine->link;
     int rank = link->rank, count = ranks_folded(step, rank, link->size);
-    size_t offset = scatters(step->movement) ? (size_t)rank * step->block : 0;
-    const char **inputs = engine->cursor.inputs;
-    if (!step->block || !step->target)
+    size_t offset = scatters(step->movement) ? (size_t)rank * step->head : 0;
+    const char **inputs = engine->cursor.inputs, *own = piece_for(step, rank).data;
+    if (!step->head || !step->target)
         return;
     if (engine->met.flags & FOLDS) {
         inputs[0] = link->moves->body_of(link, 0) + offset;
-        reducer_fold(&step->reducer, step->target, inputs, 1, step->block, count);
+        reducer_fold(&step->reducer, step->target, inputs, 1, step->head, count);
     } else if (is_reduction(step->movement)) {
         for (int peer = 0; peer < count; peer++)
-            inputs[peer] = (peer == rank ? step->source : link->moves->body_of(link, peer)) + offset;
-        reducer_fold(&step->reducer, step->target, inputs, count, step->block, count);
+            inputs[peer] = peer == rank ? own : link->moves->body_of(link, peer) + offset;
+        reducer_fold(&step->reducer, step->target, inputs, count, step->head, count);
     } else {
         bool is_sole = is_from_root(step->movement);
-        for (int peer = is_sole ? step->root : 0; peer < (is_sole ? step->root + 1 : link->size); peer++)
-            copy_piece(piece_from(step, peer),
-                       (peer == rank ? step->source : payload_of(engine, step, peer)) + offset);
+        int end = is_sole ? step->root + 1 : link->size;
+        for (int peer = is_sole ? step->root : 0; peer < end; peer++)
+            copy_piece(part_of(piece_from(step, peer), 0, step->head),
+                       peer == rank ? own : payload_of(engine, step, peer) + offset);
     }
 }
 
 /* Once the ranks have met over this step. */
 static enum status move(struct engine *engine, struct step *step, bool is_bulky)
 {
-    if (is_bulky)
-        return algorithm_for(engine->link, step)(engine->link, step, &engine->cursor);
-    unload(engine, step);
-    return FINISHED;
+    if (!engine->cursor.line)
+        unload(engine, step);
+    return is_bulky ? algorithm_for(engine->link, step)(engine->link, step, &engine->cursor)
+                    : FINISHED;
 }
 
 static enum status run_side(struct engine *engine, struct work *work, uint16_t flags)
 {
     BEGIN(engine->side_line);
-    engine->side.longest = engine->side.block;
     RUN(meet(engine, work, &engine->side, flags));
     if (!is_upset(engine))
         RUN(move(engine, &engine->side, engine->met.flags & BULKY));
@@ -301,16 +312,16 @@ static enum status run_fixed(struct engine *engine, struct work *work)
     engine->is_bulky = engine->met.flags & BULKY;
     if (work->signature.flags & UNSIZED) {
         AWAIT(learn(engine, work));
-        step->block = note_payload(work->learned);
+        step->head = step->longest = step->block = note_payload(work->learned);
         step->target = allocate_for(work, step->block);
     }
     if (engine->is_bulky && engine->met.flags & UNSIZED) {
+        step->head = 0; /* the next meeting overwrites it */
         RUN(confirm(engine, work, true));
         if (is_upset(engine))
             FINISH();
     }
     AWAIT(has_memory(engine, work));
-    step->longest = step->block;
     RUN(move(engine, step, engine->is_bulky));
     END;
 }

@@ -28,12 +28,6 @@ static void deliver(const struct link *link, const struct step *step, struct pie
         (result_bytes >= STREAM_FROM ? copy_streaming : copy_cached)(to.data, from, to.bytes);
 }
 
-static size_t chunk_of(struct link *link, const struct step *step)
-{
-    bool is_rooted = is_from_root(step->movement) || is_to_root(step->movement);
-    return link->moves->chunk_for(link, step->longest, scatters(step->movement), is_rooted);
-}
-
 /* Sends the next chunk of each piece. With `in_view`, what comes is left where it lands. */
 static void start_round(struct link *link, const struct step *step, const struct cursor *cursor,
                         bool in_view)
@@ -60,8 +54,8 @@ enum status exchange(struct link *link, const struct step *step, struct cursor *
     int rank = link->rank;
     BEGIN(cursor->line);
     cursor->chunk = chunk_of(link, step);
-    for (cursor->at = 0; cursor->at < step->longest; cursor->at += cursor->chunk) {
-        if (cursor->at)
+    for (cursor->at = step->head; cursor->at < step->longest; cursor->at += cursor->chunk) {
+        if (cursor->at > step->head)
             YIELD();
         start_round(link, step, cursor, false);
         if (flows(step, rank, rank))
@@ -90,8 +84,8 @@ enum status reduce_directly(struct link *link, const struct step *step, struct c
 {
     BEGIN(cursor->line);
     cursor->chunk = chunk_of(link, step);
-    for (cursor->at = 0; cursor->at < step->block; cursor->at += cursor->chunk) {
-        if (cursor->at)
+    for (cursor->at = step->head; cursor->at < step->block; cursor->at += cursor->chunk) {
+        if (cursor->at > step->head)
             YIELD();
         start_round(link, step, cursor, true);
         AWAIT(link->moves->has_arrived(link));

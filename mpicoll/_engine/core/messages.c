@@ -230,8 +230,8 @@ static bool send_next(struct engine *engine, struct peer *peer, struct half *sen
         if (!emit(engine, peer, (struct packet){SENT}, NULL, NULL))
             return false;
         send->stage = FLUSHING;
-    } else if (cost <= link->eager_bytes && peer->used + cost <= engine->credit &&
-               !(send->flags & IS_ENVELOPE)) {
+    } else if (note->bytes + payload.bytes <= link->eager_bytes &&
+               peer->used + cost <= engine->credit && !(send->flags & IS_ENVELOPE)) {
         packet.type = WHOLE;
         packet.payload_bytes = (uint32_t)payload.bytes;
         if (!emit(engine, peer, packet, note, payload.data))

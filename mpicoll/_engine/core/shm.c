@@ -11,7 +11,8 @@
 enum {
     INLINE_BYTES = 32,
     SLOT_BYTES = 384 * 1024,
-    /* The odd number of lines keeps the ranks' slots out of each other's cache sets. */
+    /* The odd number of lines keeps the ranks' slots out of each other's cache sets. It is also
+     * the room for a note before a full body. */
     SLOT_STRIDE = SLOT_BYTES + 17 * 128,
     /* Where ranks only write or only read, several rounds let them overlap. A round must fit the
      * cache. */
@@ -116,9 +117,17 @@ static bool has_arrived(struct link *link)
     return true;
 }
 
+static size_t place_for(const struct shm *shm, size_t span)
+{
+    span = round_up(span, LINE);
+    return span >= ROTATE_FROM && span < SLOT_BYTES ? shm->round / 2 % (SLOT_BYTES / span) * span : 0;
+}
+
 static char *body_at(const struct shm *shm, int rank, size_t bytes)
 {
-    return bytes <= INLINE_BYTES ? post_of(shm, rank)->body : slot_of(shm, rank);
+    if (bytes <= INLINE_BYTES)
+        return post_of(shm, rank)->body;
+    return slot_of(shm, rank) + place_for(shm, bytes);
 }
 
 static char *open_meeting(struct link *link, size_t bytes)
@@ -171,7 +180,7 @@ static void open_round(struct link *link, size_t chunk, bool per_peer, bool in_p
     struct shm *shm = shm_of(link);
     size_t span = per_peer ? chunk * (size_t)link->size : chunk;
     shm->round++;
-    shm->place = span >= ROTATE_FROM ? shm->round / 2 % (SLOT_BYTES / span) * span : 0;
+    shm->place = place_for(shm, span);
     shm->stride = per_peer ? chunk : 0;
     shm->is_written = false;
 }

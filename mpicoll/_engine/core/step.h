@@ -20,6 +20,7 @@ struct step {
     size_t block;          /* bytes of one piece; in a `v` call, of this rank's own */
     struct piece *sends, *receives; /* in a `v` call, by peer, where there is one for each */
     size_t longest;                 /* of any rank's pieces */
+    size_t head;                    /* bytes of each piece that ride with the meeting */
     bool in_place;                  /* in an alltoall, each send may be its peer's receive */
     struct reducer reducer;
 };
@@ -83,6 +84,12 @@ static inline struct piece piece_from(const struct step *step, int peer)
         return step->receives[peer];
     size_t at = gathers(step->movement) ? (size_t)peer * step->block : 0;
     return step->target ? (struct piece){step->target + at, step->block} : (struct piece){NULL, 0};
+}
+
+static inline size_t chunk_of(struct link *link, const struct step *step)
+{
+    bool is_rooted = is_from_root(step->movement) || is_to_root(step->movement);
+    return link->moves->chunk_for(link, step->longest, scatters(step->movement), is_rooted);
 }
 
 /* NULL, with the link failed, when out of memory. */
