@@ -16,6 +16,8 @@ enum {
     /* What one turn of Python counts for, in spins. */
     PYTHON_SPINS = 50,
     MOST_NESTED = 20,
+    /* A program that looks in on its work less often than this leaves it to the progress thread. */
+    GLANCE_GAP = MILLISECOND / 5,
 };
 
 _Thread_local bool is_inside __attribute__((tls_model("initial-exec")));
@@ -184,6 +186,14 @@ static bool needs_python(const struct goal *goal)
            atomic_load_explicit(&progress.held, memory_order_relaxed);
 }
 
+static bool is_rare_glance(int64_t now)
+{
+    static int64_t glanced_at;
+    bool is_rare = now - glanced_at > GLANCE_GAP;
+    glanced_at = now;
+    return is_rare;
+}
+
 int wait_for(const struct goal *goal, double seconds)
 {
     struct pace pace = {.most_spins = goal->engine ? goal->engine->spins : 0, .yield_ns = YIELD};
@@ -193,6 +203,7 @@ int wait_for(const struct goal *goal, double seconds)
     bool is_timed = seconds >= 0 && seconds < 1e9;
     int outcome = 0, moves = 0;
     int64_t start = pace.now = is_timed ? now_ns() : 0, look_at = 0;
+    bool is_visit = seconds != 0 || !is_rare_glance(start);
     is_inside = true;
     waiters += goal->operation != NULL;
     for (;;) {
@@ -239,7 +250,8 @@ int wait_for(const struct goal *goal, double seconds)
         moved = pace_poll(&pace, &hub, has_mpi);
         if (!(is_locked = !released))
             unlock();
-        count_up(&progress.visits);
+        if (is_visit)
+            count_up(&progress.visits);
         has_polled = true;
     }
     waiters -= goal->operation != NULL;

@@ -11,6 +11,8 @@ enum {
     SWEEP_AFTER = 50 * 1000,
     /* The thread shares a core with the program. */
     BACKGROUND_YIELD = 2 * MILLISECOND,
+    /* A yield may cost it a whole time slice, so while data moves it outwaits a peer's round. */
+    BACKGROUND_SPINS = 1000,
     /* For a while after a handoff it only naps, which spares each new call the cost of waking it. */
     NAP = MILLISECOND,
     ALERT = 50 * MILLISECOND,
@@ -91,7 +93,8 @@ static bool is_alone(struct progress *progress, unsigned visits)
 static void work_alone(struct progress *progress, unsigned visits, int64_t *watch_at)
 {
     struct hub *hub = progress->hub;
-    struct pace pace = {.yield_ns = BACKGROUND_YIELD};
+    struct pace pace = {.most_spins = BACKGROUND_SPINS, .spins = BACKGROUND_SPINS,
+                        .yield_ns = BACKGROUND_YIELD};
     int64_t listen_at = 0;
     for (bool moved = true; is_alone(progress, visits); pace_rest(&pace, moved)) {
         pace.now = now_ns();
