@@ -57,7 +57,8 @@ static inline bool read_numpy(Operation *operation, struct array *array, PyArray
     array->ndim = PyArray_NDIM(numpy);
     array->itemsize = (size_t)PyArray_ITEMSIZE(numpy);
     array->shape = PyArray_DIMS(numpy);
-    return PyArray_ISNOTSWAPPED(numpy) && (array->element >= 0 || read_other_dtype(operation, array));
+    return PyArray_ISNOTSWAPPED(numpy) &&
+           (array->element >= 0 || read_other_dtype(operation, array));
 }
 
 /* Only where something may use the memory while the program runs on. */
@@ -133,8 +134,8 @@ PyObject *allocate(Operation *operation, struct array *array, PyObject *like)
             Py_CLEAR(result);
         return result;
     }
-    result = PyArray_NewFromDescr(&PyArray_Type, (PyArray_Descr *)Py_NewRef(array->dtype), array->ndim,
-                                  array->shape, NULL, NULL, 0, NULL);
+    result = PyArray_NewFromDescr(&PyArray_Type, (PyArray_Descr *)Py_NewRef(array->dtype),
+                                  array->ndim, array->shape, NULL, NULL, 0, NULL);
     if (result)
         array->data = PyArray_BYTES((PyArrayObject *)result);
     else

@@ -155,7 +155,8 @@ const struct note *write_note(Operation *, const struct array *, int first_axis)
 bool may_get_gpu_array(const Operation *);
 
 /* describe.c and many.c: fill in the work. False for a call that Python has to adapt or refuse;
- * an error is set only if pickling raised it, or it is an interruption. `shown` is for the history. */
+ * an error is set only if pickling raised it, or it is an interruption. `shown` is for the
+ * history. */
 bool describe(Operation *, const struct call *, struct array *shown);
 bool describe_many(Operation *, const struct call *);
 bool are_apart(Operation *, const struct entry *, size_t count);
@@ -199,7 +200,8 @@ struct goal {
     Engine *engine;       /* which an interruption breaks */
     Operation *operation; /* until it is done */
     bool is_launch_enough;
-    PyObject *predicate; /* or until this is true; or, with neither, until Python has nothing to do */
+    /* or until this is true; or, with neither, until Python has nothing to do */
+    PyObject *predicate;
     bool has_polled;     /* the caller has just now, and still holds the lock */
 };
 

@@ -63,7 +63,8 @@ static bool take_unsized(Operation *operation)
     return true;
 }
 
-static bool allocate_fixed(Operation *operation, const struct array *x, int first_axis, PyObject *like)
+static bool allocate_fixed(Operation *operation, const struct array *x, int first_axis,
+                           PyObject *like)
 {
     struct step *step = &operation->work.step;
     npy_intp shape[NPY_MAXDIMS + 1];
@@ -237,7 +238,8 @@ static bool describe_uneven(Operation *operation, const struct call *call, struc
     if (!words || !pieces)
         return false;
     work->form = UNEVEN;
-    work->uneven.sent = words, work->uneven.received = words + size, work->uneven.rooms = words + 2 * size;
+    work->uneven.sent = words, work->uneven.received = words + size;
+    work->uneven.rooms = words + 2 * size;
     step->sends = sends && scatters(movement) ? pieces : NULL;
     step->receives = receives && gathers(movement) ? pieces + size : NULL;
     work->has_out = receives && call->out != Py_None;
@@ -246,12 +248,13 @@ static bool describe_uneven(Operation *operation, const struct call *call, struc
         work->signature.flags = UNSIZED;
         if (!work->has_out && !is_object && may_get_gpu_array(operation))
             return false;
-    } else if (scatters(movement) &&
-               (is_object || movement == ALLTOALL || PyList_Check(call->x) || PyTuple_Check(call->x))) {
+    } else if (scatters(movement) && (is_object || movement == ALLTOALL || PyList_Check(call->x) ||
+                                      PyTuple_Check(call->x))) {
         if (call->counts != Py_None || !read_pieces(operation, is_object))
             return false;
         x->ndim = PyList_Check(call->x) ? A_LIST : A_TUPLE;
-    } else if (!(is_object ? read_object : read_input)(operation, x, call->x) || !take_rows(operation, x)) {
+    } else if (!(is_object ? read_object : read_input)(operation, x, call->x) ||
+               !take_rows(operation, x)) {
         return false;
     } else if (movement == SCATTER) {
         if (!split_rows(operation, x))

@@ -262,7 +262,10 @@ static PyObject *inside(Engine *self, PyObject *const *args, Py_ssize_t nargs)
     return result;
 }
 
-static PyObject *send(Engine *self, PyObject *args) { return send_record(&self->core.control, args); }
+static PyObject *send(Engine *self, PyObject *args)
+{
+    return send_record(&self->core.control, args);
+}
 
 static PyObject *read_into(Engine *self, PyObject *inbox)
 {

@@ -21,7 +21,8 @@ void journal_begin(Operation *operation, const struct array *shown, PyObject *de
 {
     Engine *engine = operation->engine;
     const struct work *work = &operation->work;
-    struct record *record = &engine->journal[(operation->serial = ++engine->serial) % JOURNAL_LENGTH];
+    struct record *record =
+        &engine->journal[(operation->serial = ++engine->serial) % JOURNAL_LENGTH];
     record->serial = operation->serial;
     record->number = work->number ? work->number : engine->core.issued + work->is_collective;
     record->started = operation->started;
@@ -102,7 +103,8 @@ PyObject *journal_read(Engine *engine, UNUSED PyObject *nothing)
 
 void journal_clear(Engine *engine)
 {
-    for (struct record *record = engine->journal; record < engine->journal + JOURNAL_LENGTH; record++) {
+    for (struct record *record = engine->journal; record < engine->journal + JOURNAL_LENGTH;
+         record++) {
         record->serial = 0;
         Py_CLEAR(record->dtype);
         Py_CLEAR(record->label);

@@ -52,7 +52,8 @@ PyObject *entries_key(UNUSED PyObject *module, PyObject *args)
         uint64_t name = is_dict ? 0 : (uint64_t)index;
         if (is_dict && !digest_key(PyTuple_GET_ITEM(keys, index), &name))
             return PyErr_Format(PyExc_TypeError, "expected plain keys");
-        sum = add_entry(sum, name, PyLong_AsUnsignedLongLongMask(PyTuple_GET_ITEM(array_keys, index)));
+        sum = add_entry(sum, name,
+                        PyLong_AsUnsignedLongLongMask(PyTuple_GET_ITEM(array_keys, index)));
     }
     return PyErr_Occurred() ? NULL : PyLong_FromUnsignedLongLong(nonzero(sum));
 }
@@ -72,7 +73,8 @@ static struct keyed *sorted(struct keyed *items, struct keyed *spare, size_t cou
         for (size_t start = 0; start < count; start += 2 * width) {
             size_t left = start, middle = smaller(start + width, count), right = middle;
             for (size_t at = start, end = smaller(middle + width, count); at < end; at++) {
-                bool takes_right = left == middle || (right < end && items[right].key < items[left].key);
+                bool takes_right =
+                    left == middle || (right < end && items[right].key < items[left].key);
                 spare[at] = items[takes_right ? right : left];
                 right += takes_right;
                 left += !takes_right;
@@ -94,7 +96,8 @@ bool are_apart(Operation *operation, const struct entry *entries, size_t count)
         if (entries[index].bytes && entries[index].target)
             starts[length++] = (struct keyed){(uintptr_t)entries[index].target, 2 * index + 1};
     for (size_t index = 0; starts && index < count; index++)
-        if (entries[index].bytes && entries[index].source && entries[index].source != entries[index].target)
+        if (entries[index].bytes && entries[index].source &&
+            entries[index].source != entries[index].target)
             starts[length++] = (struct keyed){(uintptr_t)entries[index].source, 2 * index};
     if (!starts)
         return false;
@@ -154,7 +157,8 @@ static uint64_t read_entry(Operation *operation, struct entry *entry, PyObject *
 }
 
 /* Into the order that all ranks share: the small entries of each dtype, then the large ones. */
-static bool arrange(Operation *operation, const struct entry *entries, struct keyed *names, size_t count)
+static bool arrange(Operation *operation, const struct entry *entries, struct keyed *names,
+                    size_t count)
 {
     size_t starts[ELEMENT_COUNT + 2] = {0};
     struct entry *arranged = operation_allocate(operation, count * sizeof *arranged);
@@ -206,10 +210,12 @@ bool describe_many(Operation *operation, const struct call *call)
             value = PySequence_Fast_GET_ITEM(lead, index);
         else if (!PyDict_Next(lead, &position, &key, &value) || !digest_key(key, &name))
             return false;
-        if (has_out && !(out = outs == lead ? value : is_dict ? PyDict_GetItem(outs, key)
-                                                              : PySequence_Fast_GET_ITEM(outs, index)))
+        if (has_out && !(out = outs == lead ? value
+                               : is_dict    ? PyDict_GetItem(outs, key)
+                                            : PySequence_Fast_GET_ITEM(outs, index)))
             return false;
-        uint64_t array_key = read_entry(operation, &entries[index], has_x ? value : NULL, out, index);
+        uint64_t array_key =
+            read_entry(operation, &entries[index], has_x ? value : NULL, out, index);
         if (!array_key)
             return false;
         names[index] = (struct keyed){name, (size_t)index};

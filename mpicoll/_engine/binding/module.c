@@ -30,9 +30,11 @@ static PyObject *bind_mpi(UNUSED PyObject *module, PyObject *args)
         Py_RETURN_FALSE;
     lock();
 #define FUNCTION(name, index) .name = (__typeof__(mpi.name))(uintptr_t)addresses[index]
-    mpi = (struct mpi){FUNCTION(isend, 0), FUNCTION(irecv, 1), FUNCTION(test, 2), FUNCTION(iprobe, 3),
-                       FUNCTION(get_count, 4), FUNCTION(cancel, 5), (uintptr_t)byte, any_source,
-                       (size_t)source_at, true};
+    mpi = (struct mpi){FUNCTION(isend, 0),     FUNCTION(irecv, 1),
+                       FUNCTION(test, 2),      FUNCTION(iprobe, 3),
+                       FUNCTION(get_count, 4), FUNCTION(cancel, 5),
+                       (uintptr_t)byte,        any_source,
+                       (size_t)source_at,      true};
     bool works = mpi.is_on = mpi_works((uintptr_t)comm);
     unlock();
     mpi_thread = (struct mpi_thread){(unsigned)level, pthread_self()};
@@ -72,7 +74,8 @@ static PyObject *serve_when_summoned(UNUSED PyObject *module, UNUSED PyObject *n
     is_inside = true;
     int served = serve(coarse_now_ns() > looked_at + 5 * MILLISECOND);
     is_inside = false;
-    if (served < 0 || run_callbacks(false) < 0 || (progress.held && wait_for(&(struct goal){0}, -1) < 0))
+    if (served < 0 || run_callbacks(false) < 0 ||
+        (progress.held && wait_for(&(struct goal){0}, -1) < 0))
         return NULL;
     Py_RETURN_TRUE;
 }
@@ -104,7 +107,8 @@ static PyObject *catch_up(UNUSED PyObject *module, UNUSED PyObject *nothing)
 
 static PyObject *check_entry(UNUSED PyObject *module, PyObject *engine)
 {
-    return may_enter(Py_IS_TYPE(engine, &EngineType) ? (Engine *)engine : NULL) ? Py_NewRef(Py_None) : NULL;
+    return may_enter(Py_IS_TYPE(engine, &EngineType) ? (Engine *)engine : NULL) ? Py_NewRef(Py_None)
+                                                                                : NULL;
 }
 
 static PyObject *get_is_inside(UNUSED PyObject *module, UNUSED PyObject *nothing)
@@ -133,7 +137,8 @@ static PyObject *array_key(UNUSED PyObject *module, PyObject *args)
 static PyObject *segment_offset(UNUSED PyObject *module, PyObject *args)
 {
     int rank, size;
-    return PyArg_ParseTuple(args, "ii", &rank, &size) ? PyLong_FromSize_t(shm_offset(rank, size)) : NULL;
+    return PyArg_ParseTuple(args, "ii", &rank, &size) ? PyLong_FromSize_t(shm_offset(rank, size))
+                                                      : NULL;
 }
 
 static PyObject *select_kernels(UNUSED PyObject *module, PyObject *args)
@@ -206,11 +211,12 @@ PyMODINIT_FUNC PyInit__native(void)
     PyObject *module = PyModule_Create(&definition);
 #define ADD(name) (PyModule_AddIntConstant(module, #name, name) < 0)
     if (module &&
-        (PyModule_AddType(module, &EngineType) < 0 || PyModule_AddType(module, &OperationType) < 0 ||
+        (PyModule_AddType(module, &EngineType) < 0 ||
+         PyModule_AddType(module, &OperationType) < 0 ||
          PyModule_AddType(module, &HandleType) < 0 || PyModule_AddType(module, &PortType) < 0 ||
-         ADD(FAULTY) || ADD(UNSIZED) || ADD(HOST) || ADD(DEVICE) || ADD(IN_PLACE) || ADD(QUESTION) ||
-         ADD(BARE_ANSWER) || ADD(ENGINE_TAGS) || ADD(LONGEST_NOTE) || ADD(JOURNAL_LENGTH) ||
-         ADD(ALONE_BYTES) || ADD(BUCKET_BYTES) || ADD(LAST_TAG) ||
+         ADD(FAULTY) || ADD(UNSIZED) || ADD(HOST) || ADD(DEVICE) || ADD(IN_PLACE) ||
+         ADD(QUESTION) || ADD(BARE_ANSWER) || ADD(ENGINE_TAGS) || ADD(LONGEST_NOTE) ||
+         ADD(JOURNAL_LENGTH) || ADD(ALONE_BYTES) || ADD(BUCKET_BYTES) || ADD(LAST_TAG) ||
          PyModule_AddStringMacro(module, MAIN_THREAD_ONLY) < 0))
         Py_CLEAR(module);
     return module;

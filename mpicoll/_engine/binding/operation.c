@@ -25,8 +25,9 @@ static size_t spare_count;
 
 Operation *operation_new(Engine *engine, int kind)
 {
-    Operation *self = spare_count ? (Operation *)PyObject_Init((PyObject *)spares[--spare_count], &OperationType)
-                                  : PyObject_GC_New(Operation, &OperationType);
+    Operation *self =
+        spare_count ? (Operation *)PyObject_Init((PyObject *)spares[--spare_count], &OperationType)
+                    : PyObject_GC_New(Operation, &OperationType);
     if (!self)
         return NULL;
     /* Volatile, or the compiler would use `rep stos`, which is slow to start. */
@@ -155,8 +156,9 @@ static PyObject *end_if(Operation *self, bool withdraws, PyObject *result, PyObj
     struct engine *core = &self->engine->core;
     struct work *work = &self->work;
     lock();
-    bool may_end = work->state != ENDED && (withdraws ? !core->is_stopped && message_withdraw(core, work)
-                                                      : core->is_stopped || work->state == HELD);
+    bool may_end =
+        work->state != ENDED && (withdraws ? !core->is_stopped && message_withdraw(core, work)
+                                           : core->is_stopped || work->state == HELD);
     if (may_end)
         work_end(core, work);
     unlock();
@@ -177,10 +179,14 @@ static PyObject *end_if(Operation *self, bool withdraws, PyObject *result, PyObj
 static PyObject *end(Operation *self, PyObject *args)
 {
     PyObject *result, *error;
-    return PyArg_ParseTuple(args, "OO", &result, &error) ? end_if(self, false, result, error) : NULL;
+    return PyArg_ParseTuple(args, "OO", &result, &error) ? end_if(self, false, result, error)
+                                                         : NULL;
 }
 
-static PyObject *withdraw(Operation *self, PyObject *error) { return end_if(self, true, Py_None, error); }
+static PyObject *withdraw(Operation *self, PyObject *error)
+{
+    return end_if(self, true, Py_None, error);
+}
 
 static PyObject *launch(Operation *self, PyObject *result)
 {
@@ -198,7 +204,8 @@ static int await_end(Operation *self, PyObject *timeout, bool is_launch_enough)
     double seconds = timeout == Py_None ? -1 : PyFloat_AsDouble(timeout);
     if (timeout != Py_None && !(seconds >= 0)) {
         if (!PyErr_Occurred())
-            PyErr_Format(PyExc_ValueError, "timeout must be None or at least 0 seconds; got %R", timeout);
+            PyErr_Format(PyExc_ValueError, "timeout must be None or at least 0 seconds; got %R",
+                         timeout);
         return -1;
     }
     if (self->is_done)
@@ -255,7 +262,10 @@ static PyObject *get_kind(Operation *self, UNUSED void *closure)
     return Py_NewRef(PyTuple_GET_ITEM(hooks.kinds, self->shown_kind));
 }
 
-static PyObject *get_done(Operation *self, UNUSED void *closure) { return PyBool_FromLong(self->is_done); }
+static PyObject *get_done(Operation *self, UNUSED void *closure)
+{
+    return PyBool_FromLong(self->is_done);
+}
 
 static PyObject *get_started(Operation *self, UNUSED void *closure)
 {
@@ -275,7 +285,8 @@ static PyObject *get_call(Operation *self, UNUSED void *closure)
 {
     bool has_op = self->work.is_collective && is_reduction(self->work.step.movement);
     return Py_BuildValue("OOOOiOOOiO", PyTuple_GET_ITEM(hooks.kinds, self->kind), or_none(self->x),
-                         or_none(self->out), has_op ? PyTuple_GET_ITEM(hooks.op_names, self->op) : Py_None,
+                         or_none(self->out),
+                         has_op ? PyTuple_GET_ITEM(hooks.op_names, self->op) : Py_None,
                          self->work.step.root, or_none(self->counts), Py_None, Py_None, 0,
                          self->with_details ? Py_True : Py_False);
 }
@@ -296,11 +307,12 @@ static PyObject *get_transfers(Operation *self, UNUSED void *closure)
         const struct half *half = index < 2 ? &halves[index] : NULL;
         if (half ? half->stage == ABSENT : self->is_concluded)
             continue;
-        PyObject *item = half ? Py_BuildValue("iiLii", half->peer, half->tag,
-                                              index ? -1 : (long long)half->number,
-                                              index && half->stage != WAITING, half->stage == COMPLETE)
-                              : Py_BuildValue("iiLii", work->trade.transfers[settled + index - 2].peer,
-                                              -1, -1LL, true, false);
+        PyObject *item =
+            half ? Py_BuildValue("iiLii", half->peer, half->tag,
+                                 index ? -1 : (long long)half->number,
+                                 index && half->stage != WAITING, half->stage == COMPLETE)
+                 : Py_BuildValue("iiLii", work->trade.transfers[settled + index - 2].peer, -1, -1LL,
+                                 true, false);
         if (!item || PyList_Append(list, item) < 0)
             Py_CLEAR(list);
         Py_XDECREF(item);

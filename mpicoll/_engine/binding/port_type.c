@@ -52,17 +52,20 @@ PyObject *send_record(struct port *port, PyObject *args)
 PyObject *hand_over(struct node *letters, PyObject *inbox)
 {
     for (;;) {
-        PyObject *pair = PyTuple_New(2); /* first, as it may let in another thread that reads them */
+        /* first, as it may let in another thread that reads them */
+        PyObject *pair = PyTuple_New(2);
         if (!pair)
             return NULL;
         lock();
-        struct letter *letter = list_is_empty(letters) ? NULL : OWNER(letters->next, struct letter, node);
+        struct letter *letter =
+            list_is_empty(letters) ? NULL : OWNER(letters->next, struct letter, node);
         if (letter)
             list_remove(&letter->node);
         unlock();
         if (letter) {
             PyTuple_SET_ITEM(pair, 0, PyLong_FromLong(letter->peer));
-            PyTuple_SET_ITEM(pair, 1, PyBytes_FromStringAndSize(letter->data, (Py_ssize_t)letter->bytes));
+            PyTuple_SET_ITEM(pair, 1,
+                             PyBytes_FromStringAndSize(letter->data, (Py_ssize_t)letter->bytes));
             if (!PyErr_Occurred())
                 PyList_Append(inbox, pair);
         }
@@ -126,7 +129,10 @@ static PyObject *read_into(Port *self, PyObject *inbox)
     return hand_over(&letters, inbox);
 }
 
-static PyObject *unreached(Port *self, UNUSED PyObject *nothing) { return unreached_by(&self->port); }
+static PyObject *unreached(Port *self, UNUSED PyObject *nothing)
+{
+    return unreached_by(&self->port);
+}
 
 PyTypeObject PortType = {
     PyVarObject_HEAD_INIT(NULL, 0)

@@ -39,7 +39,8 @@ static void settle_outcome(Operation *operation, PyObject **interruption)
         Py_DECREF(result);
     }
     if (work->is_inner && work->met & (FAULTY | IN_PYTHON))
-        result = PyErr_Format(PyExc_MemoryError, "some rank has no memory for the library's records");
+        result =
+            PyErr_Format(PyExc_MemoryError, "some rank has no memory for the library's records");
     else
         result = operation->is_answered ? Py_NewRef(operation->result) : make_result(operation);
     if (result && operation->task)
@@ -59,8 +60,9 @@ static void record_end(Operation *operation, PyObject **interruption)
     }
     journal_end(operation, text);
     if (operation->trace_id) {
-        PyObject *traced = PyObject_CallMethod(operation->engine->tracer, "end", "OLO", operation->trace_id,
-                                               (long long)operation->work.ended_at, text ? text : Py_None);
+        PyObject *traced =
+            PyObject_CallMethod(operation->engine->tracer, "end", "OLO", operation->trace_id,
+                                (long long)operation->work.ended_at, text ? text : Py_None);
         if (!traced)
             Py_XSETREF(*interruption, take_error());
         Py_XDECREF(traced);
@@ -77,7 +79,8 @@ static void conclude(Operation *operation, PyObject **interruption)
     PyObject *callbacks = operation->callbacks;
     operation->callbacks = NULL;
     operation->is_done = true;
-    if (callbacks && PyList_SetSlice(hooks.due_callbacks, PY_SSIZE_T_MAX, PY_SSIZE_T_MAX, callbacks) < 0)
+    if (callbacks &&
+        PyList_SetSlice(hooks.due_callbacks, PY_SSIZE_T_MAX, PY_SSIZE_T_MAX, callbacks) < 0)
         Py_XSETREF(*interruption, take_error());
     Py_XDECREF(callbacks);
     if (operation->error)
@@ -145,7 +148,8 @@ int reap(void)
         Engine *engine = operation->engine;
         /* A blocking call's objects are unpickled by its own thread, with its locks and its GPU. */
         bool is_own = operation->is_blocking;
-        if (engine->is_concluding || (is_own && operation->thread != (unsigned long)pthread_self()) ||
+        if (engine->is_concluding ||
+            (is_own && operation->thread != (unsigned long)pthread_self()) ||
             (engine->core.address.comm && !may_call_mpi())) {
             at = &operation->next;
             continue;

@@ -24,9 +24,10 @@ static PyObject *wrap(const struct note *note, const uint64_t *rows, char **data
     size_t bytes = note_payload(note) * (rows ? *rows : 1);
     PyArray_Descr *dtype = dtype_in(note);
     bool is_copied = bytes <= COPIED_BYTES;
-    PyObject *array = dtype ? PyArray_NewFromDescr(&PyArray_Type, dtype, note->ndim + lead, shape, NULL,
-                                                   is_copied ? NULL : *data,
-                                                   is_copied ? 0 : NPY_ARRAY_CARRAY, NULL) : NULL;
+    PyObject *array = dtype ? PyArray_NewFromDescr(&PyArray_Type, dtype, note->ndim + lead, shape,
+                                                   NULL, is_copied ? NULL : *data,
+                                                   is_copied ? 0 : NPY_ARRAY_CARRAY, NULL)
+                            : NULL;
     if (!array)
         return NULL;
     if (is_copied) {
@@ -101,10 +102,11 @@ static PyObject *raise_misfit(Operation *operation)
 {
     const struct half *receive = &operation->work.message.receive;
     const struct note *note = operation->work.learned;
-    PyObject *error = PyObject_CallMethod(
-        operation->engine->adapter, "misfit", "OiiNNO", PyTuple_GET_ITEM(hooks.kinds, operation->shown_kind),
-        receive->peer, receive->flags & IS_OBJECT, dtype_in(note),
-        PyArray_IntTupleFromIntp(note->ndim, note->shape), operation->out);
+    PyObject *error =
+        PyObject_CallMethod(operation->engine->adapter, "misfit", "OiiNNO",
+                            PyTuple_GET_ITEM(hooks.kinds, operation->shown_kind), receive->peer,
+                            receive->flags & IS_OBJECT, dtype_in(note),
+                            PyArray_IntTupleFromIntp(note->ndim, note->shape), operation->out);
     if (error)
         raise_error(error);
     Py_XDECREF(error);
@@ -117,8 +119,8 @@ static PyObject *bare_result(Operation *operation)
     if (work->form == MESSAGE && work->message.is_misfit)
         return raise_misfit(operation);
     if (work->has_out) {
-        if (operation->scratch &&
-            PyArray_CopyInto((PyArrayObject *)operation->out, (PyArrayObject *)operation->scratch) < 0)
+        if (operation->scratch && PyArray_CopyInto((PyArrayObject *)operation->out,
+                                                   (PyArrayObject *)operation->scratch) < 0)
             return NULL;
         return Py_NewRef(operation->given_out);
     }
@@ -126,7 +128,8 @@ static PyObject *bare_result(Operation *operation)
         return many_result(operation);
     if (work->owns_target && work->form == UNEVEN)
         return of_uneven(operation);
-    if (work->owns_target && (operation->kind == BROADCAST_OBJECT || operation->kind == RECV_OBJECT))
+    if (work->owns_target &&
+        (operation->kind == BROADCAST_OBJECT || operation->kind == RECV_OBJECT))
         return unpickled((struct piece){work->step.target, note_payload(work->learned)});
     if (work->owns_target)
         return wrap(work->learned, NULL, &work->step.target);
@@ -141,6 +144,7 @@ PyObject *make_result(Operation *operation)
     PyObject *result = bare_result(operation);
     if (!result || !operation->with_details || !(work->has_out || work->owns_target))
         return result;
-    return Py_BuildValue("NN", result, work->form == MESSAGE ? PyLong_FromLong(work->message.receive.peer)
-                                                             : by_rank(operation, as_count));
+    return Py_BuildValue("NN", result,
+                         work->form == MESSAGE ? PyLong_FromLong(work->message.receive.peer)
+                                               : by_rank(operation, as_count));
 }

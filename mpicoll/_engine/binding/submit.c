@@ -54,7 +54,8 @@ static bool describe_adapted(Operation *operation, PyObject *const *args, Py_ssi
     struct call call;
     struct array shown;
     operation->is_adapted = true;
-    if ((operation->kind = read_call(&call, args, nargs)) >= 0 && describe(operation, &call, &shown))
+    if ((operation->kind = read_call(&call, args, nargs)) >= 0 &&
+        describe(operation, &call, &shown))
         return true;
     if (!PyErr_Occurred())
         PyErr_NoMemory();
@@ -92,8 +93,9 @@ static bool trace(Operation *operation)
 {
     Engine *self = operation->engine;
     is_inside = true;
-    operation->trace_id = PyObject_CallMethod(
-        self->tracer, "begin", "(N)", journal_entry(&self->journal[operation->serial % JOURNAL_LENGTH]));
+    operation->trace_id =
+        PyObject_CallMethod(self->tracer, "begin", "(N)",
+                            journal_entry(&self->journal[operation->serial % JOURNAL_LENGTH]));
     is_inside = false;
     return operation->trace_id;
 }
@@ -307,7 +309,8 @@ PyObject *engine_trade(Engine *self, PyObject *args)
     work->is_collective = false;
     work->trade.tag = tag;
     work->trade.count = (size_t)PyTuple_GET_SIZE(items);
-    work->trade.transfers = operation_allocate(operation, work->trade.count * sizeof *work->trade.transfers);
+    work->trade.transfers =
+        operation_allocate(operation, work->trade.count * sizeof *work->trade.transfers);
     bool is_described = work->trade.transfers || PyErr_NoMemory();
     for (size_t index = 0; is_described && index < work->trade.count; index++)
         is_described = read_transfer(operation, &work->trade.transfers[index],

@@ -225,8 +225,9 @@ PyObject *view_tensor(UNUSED PyObject *module, PyObject *tensor)
     if (!describe_tensor(&array, tensor))
         return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
     PyArray_Descr *dtype = dtype_of(array.element, NULL, 0);
-    PyObject *view = dtype ? PyArray_NewFromDescr(&PyArray_Type, dtype, array.ndim, array.shape, NULL,
-                                                  array.data, NPY_ARRAY_CARRAY, NULL) : NULL;
+    PyObject *view = dtype ? PyArray_NewFromDescr(&PyArray_Type, dtype, array.ndim, array.shape,
+                                                  NULL, array.data, NPY_ARRAY_CARRAY, NULL)
+                           : NULL;
     PyObject *storage = view ? storage_of(tensor) : NULL;
     if (!storage || PyArray_SetBaseObject((PyArrayObject *)view, storage) < 0)
         Py_CLEAR(view);

@@ -198,7 +198,8 @@ int wait_for(const struct goal *goal, double seconds)
 {
     struct pace pace = {.most_spins = goal->engine ? goal->engine->spins : 0, .yield_ns = YIELD};
     PyThreadState *released = NULL;
-    bool was_inside = is_inside, has_mpi = may_call_mpi(), has_polled = goal->has_polled, moved = false;
+    bool was_inside = is_inside, has_mpi = may_call_mpi(), moved = false;
+    bool has_polled = goal->has_polled;
     bool is_locked = goal->has_polled; /* it stays so while this thread spins with the GIL */
     bool is_timed = seconds >= 0 && seconds < 1e9;
     int outcome = 0, moves = 0;
@@ -208,7 +209,8 @@ int wait_for(const struct goal *goal, double seconds)
     waiters += goal->operation != NULL;
     for (;;) {
         bool has_expired = is_timed && has_polled && (double)(pace.now - start) * 1e-9 >= seconds;
-        bool is_due = has_expired ? coarse_now_ns() > looked_at + LOOK : look_at && pace.now > look_at;
+        bool is_due =
+            has_expired ? coarse_now_ns() > looked_at + LOOK : look_at && pace.now > look_at;
         if (has_expired || is_due || ((has_polled || !is_timed) && needs_python(goal))) {
             if (is_locked) {
                 take_reports();

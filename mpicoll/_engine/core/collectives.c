@@ -11,7 +11,10 @@ enum {
     MOST_TABLED_RANKS = 32,
 };
 
-static bool is_upset(const struct engine *engine) { return engine->met.flags & (FAULTY | IN_PYTHON); }
+static bool is_upset(const struct engine *engine)
+{
+    return engine->met.flags & (FAULTY | IN_PYTHON);
+}
 
 static size_t size_of(const struct link *link) { return (size_t)link->size; }
 
@@ -160,7 +163,8 @@ static void post_uneven(struct engine *engine, const struct work *work)
     char *at = open_body(link, &engine->met, work->note, table + data);
     if (table) {
         memcpy(at, work->uneven.sent, counts * sizeof(uint64_t));
-        memcpy(at + counts * sizeof(uint64_t), work->uneven.rooms, table - counts * sizeof(uint64_t));
+        memcpy(at + counts * sizeof(uint64_t), work->uneven.rooms,
+               table - counts * sizeof(uint64_t));
         at += table;
     }
     for (size_t peer = 0; data && peer < counts; peer++) {
@@ -246,7 +250,8 @@ static enum status confirm(struct engine *engine, struct work *work, bool fits)
 /* False, with the link failed, when out of memory. */
 static bool learn(struct engine *engine, struct work *work)
 {
-    const struct note *note = (const void *)engine->link->moves->body_of(engine->link, work->step.root);
+    const struct note *note =
+        (const void *)engine->link->moves->body_of(engine->link, work->step.root);
     if (!work->learned && !(work->learned = malloc(note->bytes))) {
         engine->link->failure = NO_MEMORY;
         return false;
@@ -267,7 +272,8 @@ static char *allocate_for(struct work *work, size_t bytes)
 static void keep_apart(const struct link *link, struct work *work, size_t target_bytes)
 {
     struct step *step = &work->step;
-    struct piece whole = {step->target, target_bytes}, input = {step->source, input_bytes(link, step)};
+    struct piece whole = {step->target, target_bytes},
+                 input = {step->source, input_bytes(link, step)};
     struct piece *pieces = step->sends ? step->sends : &input;
     size_t count = step->sends ? size_of(link) : 1, bytes = 0;
     bool is_in_place = piece_for(step, link->rank).data == piece_from(step, link->rank).data;
@@ -303,8 +309,9 @@ static enum status run_fixed(struct engine *engine, struct work *work)
     struct step *step = &work->step;
     BEGIN(engine->line);
     size_t target_bytes = step->block * (gathers(step->movement) ? size_of(link) : 1);
-    if (step->target && step->source && overlap((struct piece){step->target, target_bytes},
-                                                (struct piece){step->source, input_bytes(link, step)}))
+    if (step->target && step->source &&
+        overlap((struct piece){step->target, target_bytes},
+                (struct piece){step->source, input_bytes(link, step)}))
         keep_apart(link, work, target_bytes);
     RUN(meet(engine, work, step, work->signature.flags | (work->lacks_memory ? FAULTY : 0)));
     if (is_upset(engine))
@@ -337,7 +344,8 @@ static size_t senders_of(const struct link *link, const struct step *step)
 }
 
 /* The rows that a receiver gets from its nth sender. */
-static uint64_t tabled_count(const struct engine *engine, const struct step *step, size_t nth, int to)
+static uint64_t tabled_count(const struct engine *engine, const struct step *step, size_t nth,
+                             int to)
 {
     int from = step->movement == SCATTER ? step->root : (int)nth;
     return table_of(engine, step, from)[scatters(step->movement) ? to : 0];
@@ -352,7 +360,8 @@ static bool read_tables(struct engine *engine, struct work *work)
     uint64_t most = 0;
     bool all_fit = true;
     for (size_t nth = 0; nth < senders; nth++)
-        most = larger(most, work->uneven.received[nth] = tabled_count(engine, step, nth, link->rank));
+        most =
+            larger(most, work->uneven.received[nth] = tabled_count(engine, step, nth, link->rank));
     uint64_t total = sum_of(work->uneven.received, senders);
     for (int to = 0; to < link->size; to++) {
         const uint64_t *room = table_of(engine, step, to) + counts_of(link, step, to);
@@ -377,7 +386,8 @@ static bool own_rooms_fit(struct engine *engine, const struct work *work)
     for (size_t nth = 0; nth < counts_of(link, step, link->rank); nth++)
         engine->longest = larger(engine->longest, work->uneven.sent[nth] * work->uneven.row_bytes);
     for (size_t nth = 0; nth < rooms && work->has_out; nth++) {
-        uint64_t rows = rooms > 1 ? work->uneven.received[nth] : sum_of(work->uneven.received, senders);
+        uint64_t rows =
+            rooms > 1 ? work->uneven.received[nth] : sum_of(work->uneven.received, senders);
         fit &= work->uneven.rooms[nth] == room_key(work->signature.data_key, rows);
     }
     return fit;
@@ -402,7 +412,8 @@ static void lay_out(const struct link *link, struct work *work)
         return;
     if (step->movement == SCATTER)
         step->block = bytes;
-    for (size_t peer = 0, at = 0; step->receives && peer < senders; at += counts[peer++] * row_bytes)
+    for (size_t peer = 0, at = 0; step->receives && peer < senders;
+         at += counts[peer++] * row_bytes)
         step->receives[peer] = (struct piece){step->target + at, counts[peer] * row_bytes};
     keep_apart(link, work, bytes);
 }
@@ -417,8 +428,9 @@ static void unload_uneven(struct engine *engine, const struct work *work)
         const uint64_t *table = table_of(engine, step, peer);
         size_t before = scatters(step->movement) ? sum_of(table, (size_t)link->rank) : 0;
         const char *data = (const char *)table + table_bytes(link, step, peer);
-        copy_piece(piece_from(step, peer), peer == link->rank ? piece_for(step, peer).data
-                                                              : data + before * work->uneven.row_bytes);
+        copy_piece(piece_from(step, peer), peer == link->rank
+                                               ? piece_for(step, peer).data
+                                               : data + before * work->uneven.row_bytes);
     }
 }
 
@@ -438,7 +450,8 @@ static enum status run_uneven(struct engine *engine, struct work *work)
     if (!tables_ride(link, step)) {
         engine->side = (struct step){step->movement, step->root, .block = sizeof(uint64_t)};
         engine->side.source = counts_of(link, step, link->rank) ? (char *)work->uneven.sent : NULL;
-        engine->side.target = flows(step, step->root, link->rank) ? (char *)work->uneven.received : NULL;
+        engine->side.target =
+            flows(step, step->root, link->rank) ? (char *)work->uneven.received : NULL;
         RUN(run_side(engine, work, 0));
     } else if (!read_tables(engine, work)) {
         work->met |= IN_PYTHON;

@@ -10,8 +10,8 @@ void copy_cached(char *to, const char *from, size_t bytes);
 /* For a target too large to stay in the cache: writes past it, without first reading the target. */
 void copy_streaming(char *to, const char *from, size_t bytes);
 
-/* Lines that a core under the same last-level cache will read are best left in the cache. For a core
- * on another die or socket, going through memory is up to three times faster. Ranks move, and
+/* Lines that a core under the same last-level cache will read are best left in the cache. For a
+ * core on another die or socket, going through memory is up to three times faster. Ranks move, and
  * virtual machines hide their layout, so a courier times both ways now and then. */
 struct courier {
     unsigned copies;

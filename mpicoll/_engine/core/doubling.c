@@ -49,7 +49,8 @@ static char *spare(const struct step *step, const struct cursor *cursor, size_t 
     return cursor->scratch.data + nth * cursor->chunk * widening(step);
 }
 
-static bool prepare(struct link *link, const struct step *step, struct cursor *cursor, size_t spares)
+static bool prepare(struct link *link, const struct step *step, struct cursor *cursor,
+                    size_t spares)
 {
     cursor->chunk = smaller(CHUNK_BYTES / widening(step), round_up(step->block, LINE));
     return cursor_scratch(cursor, link, spares * cursor->chunk * widening(step));
@@ -145,7 +146,8 @@ enum status reduce_by_halving(struct link *link, const struct step *step, struct
             continue;
         }
         if (cube->guest >= 0) {
-            RUN(swap(link, cursor, 0, NOTHING, cube->guest, between(spare(step, cursor, 0), whole)));
+            RUN(swap(link, cursor, 0, NOTHING, cube->guest,
+                     between(spare(step, cursor, 0), whole)));
             fold_in(step, cursor, whole, cube->guest < link->rank);
         }
         for (cursor->bit = 1; cursor->bit < cube->corners; cursor->bit *= 2) {
@@ -206,7 +208,8 @@ enum status scan_by_doubling(struct link *link, const struct step *step, struct 
         if (step->target) {
             struct piece result = CHUNK(step->movement == SCAN ? RUN_SO_FAR : BEFORE);
             if (step->reducer.divide)
-                step->reducer.divide(result.data, result.bytes, ranks_folded(step, rank, link->size));
+                step->reducer.divide(result.data, result.bytes,
+                                     ranks_folded(step, rank, link->size));
             store(step, cursor, result.data);
         }
     }
@@ -256,7 +259,8 @@ static void relay(struct link *link, const struct step *step, size_t at)
     if (place && next.bytes)
         link->moves->expect(link, ((place - 1) / 2 + step->root) % size, next);
     for (int child = 2 * place + 1; at && child <= 2 * place + 2 && child < size; child++)
-        link->moves->put(link, (child + step->root) % size, part_of(data, at - TREE_CHUNK, TREE_CHUNK));
+        link->moves->put(link, (child + step->root) % size,
+                         part_of(data, at - TREE_CHUNK, TREE_CHUNK));
     link->moves->close_round(link);
     if (!place && next.bytes && step->target && step->target != step->source)
         copy_cached(step->target + at, next.data, next.bytes);

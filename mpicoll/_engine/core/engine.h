@@ -30,7 +30,8 @@ struct engine {
     bool has_news;
     int failure;
 
-    struct node collectives; /* in the order issued, which is the order in which they are reported */
+    /* in the order issued, which is the order in which they are reported */
+    struct node collectives;
     struct node others;      /* messages, and inner works */
     struct work *turn;       /* the collective that is running, or is held */
     struct work *inner;      /* the inner collective that runs meanwhile */

@@ -53,7 +53,8 @@ __attribute__((target("avx2,f16c"))) static void widen_f16c(void *out, const voi
     widen_float16(wide, half, bytes);
 }
 
-__attribute__((target("avx2,f16c"))) static void narrow_f16c(void *out, const void *in, size_t bytes)
+__attribute__((target("avx2,f16c"))) static void narrow_f16c(void *out, const void *in,
+                                                             size_t bytes)
 {
     uint16_t *half = out;
     const float *wide = in;
@@ -134,7 +135,8 @@ struct tile {
     alignas(64) char widened[2 * TILE];
 };
 
-static void tile_start(const struct reducer *reducer, struct tile *tile, const char *in, size_t bytes)
+static void tile_start(const struct reducer *reducer, struct tile *tile, const char *in,
+                       size_t bytes)
 {
     if (reducer->widen)
         reducer->widen(tile->total, in, 2 * bytes);

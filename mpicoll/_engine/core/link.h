@@ -30,7 +30,8 @@ typedef enum status stream_move(struct link *, int peer, struct stream *);
 
 struct moves {
     /* A meeting: every rank posts a signature and a body, and gets those of all. With `fold`, the
-     * link may reduce the bodies to one. They can be read until the link's next meeting or round. */
+     * link may reduce the bodies to one. They can be read until the link's next meeting or
+     * round. */
     char *(*open_meeting)(struct link *, size_t body_bytes);
     void (*post)(struct link *, const struct signature *, const struct reducer *fold);
     bool (*has_met)(struct link *, struct signature *all);

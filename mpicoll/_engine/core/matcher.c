@@ -64,8 +64,8 @@ static struct half *first_receive(const struct mailbox *mailbox)
 struct half *matcher_take_receive(struct matcher *matcher, struct mailbox *mailbox)
 {
     struct half *oldest = first_receive(mailbox);
-    struct half *any = matcher->any_receives ? first_receive(matcher_find(matcher, ANY_PEER, mailbox->tag))
-                                             : NULL;
+    struct half *any =
+        matcher->any_receives ? first_receive(matcher_find(matcher, ANY_PEER, mailbox->tag)) : NULL;
     if (any && (!oldest || any->number < oldest->number))
         oldest = any;
     if (oldest)

@@ -36,7 +36,10 @@ static struct half *first_of(const struct node *list)
 }
 
 static struct work *sender_of(struct half *half) { return OWNER(half, struct work, message.send); }
-static struct work *receiver_of(struct half *half) { return OWNER(half, struct work, message.receive); }
+static struct work *receiver_of(struct half *half)
+{
+    return OWNER(half, struct work, message.receive);
+}
 
 static void *checked(struct engine *engine, void *memory)
 {
@@ -91,7 +94,10 @@ static void complete(struct engine *engine, struct work *work, struct half *half
         work_end(engine, work);
 }
 
-static const struct note *note_of(const struct packet *packet) { return (const void *)(packet + 1); }
+static const struct note *note_of(const struct packet *packet)
+{
+    return (const void *)(packet + 1);
+}
 
 static size_t cost_of(const struct note *note, size_t payload_bytes)
 {
@@ -99,7 +105,8 @@ static size_t cost_of(const struct note *note, size_t payload_bytes)
 }
 
 /* Finds the message a place. False, with the link failed, when out of memory. */
-static bool make_room(struct engine *engine, struct work *work, uint8_t flags, const struct note *note)
+static bool make_room(struct engine *engine, struct work *work, uint8_t flags,
+                      const struct note *note)
 {
     struct half *receive = &work->message.receive;
     bool is_envelope = flags & IS_ENVELOPE;
@@ -156,7 +163,8 @@ static void arrive(struct engine *engine, const struct packet *packet, const str
         match(engine, receive, mailbox, packet, note, payload);
         return;
     }
-    size_t head = sizeof *packet + note->bytes, bytes = packet->type == WHOLE ? note_payload(note) : 0;
+    size_t head = sizeof *packet + note->bytes,
+           bytes = packet->type == WHOLE ? note_payload(note) : 0;
     struct early_message *early = mailbox ? malloc(sizeof *early + head + bytes) : NULL;
     if (!early || !matcher_add_message(matcher, mailbox, early)) {
         free(early);
@@ -174,7 +182,8 @@ static void take(struct engine *engine, struct peer *peer, const struct packet *
     switch (packet->type) {
     case WHOLE:
     case OFFER:
-        arrive(engine, packet, note_of(packet), (const char *)(packet + 1) + note_of(packet)->bytes);
+        arrive(engine, packet, note_of(packet),
+               (const char *)(packet + 1) + note_of(packet)->bytes);
         return;
     case ACCEPT: {
         struct half *send = (struct half *)(uintptr_t)packet->value;

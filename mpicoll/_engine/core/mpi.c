@@ -188,7 +188,8 @@ static bool accept_one(struct port *port)
         return false;
     }
     memcpy(&source, status.bytes + mpi.source_at, sizeof source);
-    const int *found = bsearch(&source, address->ranks, (size_t)address->size, sizeof source, by_value);
+    const int *found =
+        bsearch(&source, address->ranks, (size_t)address->size, sizeof source, by_value);
     struct letter *letter = letter_new(found ? (int)(found - address->ranks) : -1, (size_t)bytes);
     if (!letter) {
         port->failure = NO_MEMORY;

@@ -35,7 +35,8 @@ struct address {
 
 /* These three note an error in `*failure`. A request is 0 once it is over, well or badly. */
 void mpi_send(const struct address *, int peer, int tag, struct piece, uintptr_t *, int *failure);
-void mpi_receive(const struct address *, int peer, int tag, struct piece, uintptr_t *, int *failure);
+void mpi_receive(const struct address *, int peer, int tag, struct piece, uintptr_t *,
+                 int *failure);
 bool mpi_is_over(uintptr_t *request, int *failure);
 
 /* MPI cannot cancel a transfer, and a late peer may complete it. So until a sweep finds it over,

@@ -13,7 +13,8 @@ enum {
     BACKGROUND_YIELD = 2 * MILLISECOND,
     /* A yield may cost it a whole time slice, so while data moves it outwaits a peer's round. */
     BACKGROUND_SPINS = 1000,
-    /* For a while after a handoff it only naps, which spares each new call the cost of waking it. */
+    /* For a while after a handoff it only naps, which spares each new call the cost of waking
+     * it. */
     NAP = MILLISECOND,
     ALERT = 50 * MILLISECOND,
     LISTEN = 100 * MILLISECOND,

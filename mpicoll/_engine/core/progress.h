@@ -23,7 +23,10 @@ bool pace_poll(struct pace *, struct hub *, bool may_call_mpi);
 /* Without the lock. */
 void pace_rest(struct pace *, bool has_moved);
 
-static inline bool pace_is_spinning(const struct pace *pace) { return pace->spins < pace->most_spins; }
+static inline bool pace_is_spinning(const struct pace *pace)
+{
+    return pace->spins < pace->most_spins;
+}
 
 /* No function here needs the hub's lock. */
 struct progress {

@@ -3,7 +3,8 @@
  * after all have published the round in between, which they do when they have finished reading it.
  *
  * Packets go to the receiver's inbox: a ring of cells, and one of bytes for what a cell cannot
- * hold. A sender reserves its place in both at once. So the segment grows in step with the ranks. */
+ * hold. A sender reserves its place in both at once. So the segment grows in step with the
+ * ranks. */
 #include "shm.h"
 
 #include "copy.h"
@@ -120,7 +121,8 @@ static bool has_arrived(struct link *link)
 static size_t place_for(const struct shm *shm, size_t span)
 {
     span = round_up(span, LINE);
-    return span >= ROTATE_FROM && span < SLOT_BYTES ? shm->round / 2 % (SLOT_BYTES / span) * span : 0;
+    return span >= ROTATE_FROM && span < SLOT_BYTES ? shm->round / 2 % (SLOT_BYTES / span) * span
+                                                    : 0;
 }
 
 static char *body_at(const struct shm *shm, int rank, size_t bytes)
@@ -221,7 +223,8 @@ static bool send(struct link *link, int peer, const struct packet *packet, const
     struct inbox *inbox = &shm->parts[peer].inbox;
     size_t note_bytes = note ? note->bytes : 0, head = sizeof *packet + note_bytes;
     size_t bytes = head + packet->payload_bytes;
-    uint32_t lines = bytes <= sizeof inbox->cells->contents ? 0 : (uint32_t)((bytes - 1) / LINE + 1);
+    uint32_t lines =
+        bytes <= sizeof inbox->cells->contents ? 0 : (uint32_t)((bytes - 1) / LINE + 1);
     uint32_t skipped;
     if (link_is_broken(link))
         return false;
@@ -287,7 +290,8 @@ static void consume(struct link *link)
 
 static enum status pour(struct link *link, int peer, struct stream *stream)
 {
-    size_t most = smaller(larger(round_down(stream->piece.bytes / 8, LINE), LEAST_CHUNK), MOST_PART);
+    size_t most =
+        smaller(larger(round_down(stream->piece.bytes / 8, LINE), LEAST_CHUNK), MOST_PART);
     struct piece part = part_of(stream->piece, stream->done, most);
     struct packet packet = {PART, .source = link->rank, .payload_bytes = (uint32_t)part.bytes};
     if (!send(link, peer, &packet, NULL, part.data))

@@ -78,11 +78,13 @@ struct work {
     union {
         struct {
             size_t row_bytes;
-            /* By peer: the rows that go there; that come from there; and room keys, 0 for no out. */
+            /* By peer: the rows that go there; that come from there; and room keys, 0 for no
+             * out. */
             uint64_t *sent, *received, *rooms;
         } uneven;
         struct {
-            struct entry *entries; /* in an order that all ranks share, small ones of a kind together */
+            /* in an order that all ranks share, small ones of a kind together */
+            struct entry *entries;
             size_t count;
         } many;
         struct {
