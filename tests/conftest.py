@@ -1,8 +1,17 @@
+import signal
 import sys
 
 import pytest
 
 pytest.register_assert_rewrite("scenarios")
+
+
+def pytest_configure():
+    # Under nohup or `&` these are ignored, and the jobs that tests signal would inherit that.
+    if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+    if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, lambda *_: None)
 
 
 def pytest_ignore_collect(collection_path, config):
