@@ -45,4 +45,7 @@ def calls(world, length, turn):
 def assert_gives(outcome, wanted, name):
     result = outcome.wait() if isinstance(outcome, mpicoll.Work) else outcome
     pairs = zip(result, wanted, strict=True) if type(wanted) is list else [(result, wanted)]
-    assert all(np.array_equal(*pair) for pair in pairs), name
+    # Not np.array_equal, which takes an exception from a signal handler for a difference.
+    for got, right in pairs:
+        assert np.shape(got) == np.shape(right), name
+        assert np.all(got == right), name
