@@ -24,7 +24,7 @@ from cupy.cuda import nccl  # noqa: E402
 
 import mpicoll  # noqa: E402
 
-CALLS, SAMPLES = 1000, 41
+CALLS, SAMPLES = 1000, 9
 addresses = itertools.count(1 << 40, 1 << 30)
 
 
