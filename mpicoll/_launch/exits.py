@@ -47,6 +47,11 @@ def end_job(delay: float = 0) -> NoReturn:
         time.sleep(delay + _FORWARDING_SECONDS)
     die_within(_ABORT_SECONDS)
     MPI.COMM_WORLD.Abort(1)
+    # MPICH may only ask its launcher to end the job, and return.
+    try:
+        time.sleep(_ABORT_SECONDS)
+    finally:
+        os._exit(1)
 
 
 class _LastHandler:

@@ -44,6 +44,25 @@ def test_a_script_aborts_the_job_with_a_tagged_traceback_and_leaves_nothing(rank
     assert job.orphans == (), job
 
 
+def test_a_rank_goes_no_further_when_mpi_abort_returns():
+    job = run(
+        """
+        from unittest import mock
+        from mpicoll._launch import exits
+
+        world = mpicoll.init()
+        if world.rank == 1:
+            exits.MPI = mock.Mock(**{"Is_finalized.return_value": False})
+            atexit.register(print, "exit handler")
+            raise KeyError("no such column")
+        world.barrier()
+        """,
+        ranks=2,
+    )
+    assert job.returncode != 0, job
+    assert "exit handler" not in job.stdout and "rank 1 raised" not in job.stderr, job
+
+
 def test_the_programs_own_excepthook_still_runs_before_the_abort():
     job = run(
         """
