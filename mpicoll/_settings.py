@@ -71,11 +71,22 @@ def transport(given: str | Default) -> str:
     return checked_choice(named, "MPICOLL_TRANSPORT", TRANSPORTS)
 
 
-def cuda_aware_mpi() -> bool | None:
-    """What the user says; None to ask MPI."""
-    name = "MPICOLL_CUDA_AWARE_MPI"
+def _switch(name: str) -> bool | None:
     text = os.environ.get(name, "").strip()
     return checked_choice(text, name, ("0", "1")) == "1" if text else None
+
+
+def cuda_aware_mpi() -> bool | None:
+    """What the user says; None to ask MPI."""
+    return _switch("MPICOLL_CUDA_AWARE_MPI")
+
+
+def single_copy() -> bool:
+    return _switch("MPICOLL_SINGLE_COPY") is not False
+
+
+def shm_folder() -> str:
+    return os.environ.get("MPICOLL_SHM_DIR") or "/dev/shm"
 
 
 def checked_device(index: object) -> int | None:

@@ -73,6 +73,10 @@ def warn_once(message: str) -> None:
     logger.warning("%s", message)
 
 
+def name_bytes(count: int) -> str:
+    return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"
+
+
 def name_ranks(ranks: Iterable[int]) -> str:
     """For example "rank 3" or "ranks 0-6, 8-9999"; short however many there are."""
     ordered = sorted(ranks)

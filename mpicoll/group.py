@@ -51,6 +51,7 @@ from mpicoll.work import Work
 if TYPE_CHECKING:
     import numpy as np
     from mpi4py import MPI
+    from numpy.typing import DTypeLike, NDArray
     from typing_extensions import TypeVar
 
     class _Array(Protocol):
@@ -82,7 +83,7 @@ class Group(ABC):
     world_ranks: tuple[int, ...]
     """Each member's rank in the whole job."""
     transport: str
-    """What carries host arrays: "shm" or "mpi"."""
+    """What carries host arrays: "shm", or "mpi" if that carries any of them."""
     _milestone: int
     """How far this rank has got. After a shrink, the furthest that any survivor had."""
     # Each takes the fields of a Call. The second starts it without waiting for any peer.
@@ -392,6 +393,34 @@ class Group(ABC):
         Ranks agree on dtype and S.
         """
         return self._run(ALLTOALLV, pieces, out)
+
+    # One copy for each node
+
+    def broadcast_shared(self, x: Any = None, *, root: int = 0) -> NDArray[Any]:
+        """S on the root -> S: a read-only NumPy array, whose memory the ranks of a node share.
+
+        Ranks agree on root, and on the dtype and shape of any `x` that they pass. If it does not
+        fit on some node, all get MemoryError. The memory goes back with its last view.
+        """
+        return self._run(Kind.BROADCAST_SHARED, x, None, None, root)
+
+    def ibroadcast_shared(self, x: Any = None, *, root: int = 0) -> Work[NDArray[Any]]:
+        """S on the root -> S: a read-only NumPy array, whose memory the ranks of a node share.
+
+        Ranks agree on root, and on the dtype and shape of any `x` that they pass.
+
+        As `broadcast_shared`, but it returns at once. `wait()` gives the result or the error.
+        Leave the input alone until then.
+        """
+        return self._submit(Kind.BROADCAST_SHARED, x, None, None, root)
+
+    def zeros_shared(self, shape: int | Sequence[int], dtype: DTypeLike = float) -> NDArray[Any]:
+        """A writable NumPy array of zeros for each node, which the node's ranks share.
+
+        Ranks agree on shape and dtype. What a rank writes before a `barrier`, the others on its
+        node read after it. Otherwise as `broadcast_shared`.
+        """
+        return self._run(Kind.ZEROS_SHARED, (shape, dtype))
 
     # Point to point
 

@@ -7,7 +7,7 @@ from threading import get_ident
 from typing import Any
 
 from mpicoll._arrays.dtypes import element_of, spec_of
-from mpicoll._calls import fixed, many, membership, objects, ragged
+from mpicoll._calls import fixed, many, membership, objects, ragged, shared
 from mpicoll._calls.agreement import Agreement
 from mpicoll._calls.arguments import Arrays
 from mpicoll._calls.messages import Messenger, misfit
@@ -33,6 +33,8 @@ _PLANNERS: dict[Kind, Callable[[Agreement, Call], Plan]] = {
     **dict.fromkeys((Kind.ALLREDUCE_MANY, Kind.BROADCAST_MANY), many.plan),
     **dict.fromkeys((Kind.SPLIT, Kind.SPLIT_BY_NODE, Kind.DUP), membership.plan_split),
     Kind.DECLARE_GROUPS: membership.plan_declare,
+    Kind.BROADCAST_SHARED: shared.plan_broadcast,
+    Kind.ZEROS_SHARED: shared.plan_zeros,
     Kind.SUBGROUP: membership.plan_subgroup,
 }
 
@@ -79,10 +81,13 @@ class Adapter:
         self._group, self._router, self._state = group, router, state
         self._messenger = Messenger(group, router, tag_count)
 
+    def _agreement(self, operation: Operation, arrays: Arrays) -> Agreement:
+        return Agreement(self._group, self._state.control.roster, self._router, operation, arrays)
+
     def _task(self, operation: Operation, call: Call) -> _Task:
         arrays = Arrays(self._router.choice)
         if call.kind in _PLANNERS:
-            agreement = Agreement(self._group, self._router, operation, arrays)
+            agreement = self._agreement(operation, arrays)
             return _Task(_PLANNERS[call.kind](agreement, call), (arrays,))
         # Each half has its own, since each is launched when its own peer is ready.
         outgoing = Arrays(self._router.choice)
@@ -93,7 +98,7 @@ class Adapter:
         if operation.kind in POINT_TO_POINT:
             error = in_context(fault, name_call(str(operation.kind), self._group))
             return Plan(lambda _: failing(Refusal(error)))
-        agreement = Agreement(self._group, self._router, operation, Arrays(self._router.choice))
+        agreement = self._agreement(operation, Arrays(self._router.choice))
         return Plan(lambda _: agreement.refuse(fault))
 
     def adapt(

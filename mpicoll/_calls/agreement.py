@@ -9,6 +9,7 @@ from mpicoll._engine.call import BARRIER, Call, Kind
 from mpicoll._engine.inner import Program
 from mpicoll._engine.progress import is_interruption
 from mpicoll._faults.diagnosis import diagnose, report_on
+from mpicoll._faults.members import Roster
 from mpicoll._gpu import order
 from mpicoll._gpu.routing import Router
 from mpicoll._gpu.step import Step
@@ -19,7 +20,10 @@ from mpicoll.errors import MismatchError, Refusal, in_context, name_call
 class Agreement:
     """For one call. What it raises is a Refusal, on every rank and with nothing written."""
 
-    def __init__(self, group: str, router: Router, operation: Operation, arrays: Arrays) -> None:
+    def __init__(
+        self, group: str, roster: Roster, router: Router, operation: Operation, arrays: Arrays
+    ) -> None:
+        self.roster = roster
         self.router, self.inner, self.arrays = router, router.inner, arrays
         self.rank, self.size = router.inner.rank, router.inner.size
         self.kind, self.group = operation.kind, group

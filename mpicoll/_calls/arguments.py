@@ -167,6 +167,14 @@ class Arrays:
         self.note_place(view)
         return Input(view, element, origin, view.shape)
 
+    def read_in_any_layout(self, x: object) -> Buffer:
+        """A host array as it lies, or else a contiguous one on the GPU."""
+        view, _ = self._view(x, "x")
+        if isinstance(view, DeviceBuffer) and not _is_usable(view, element_of(view.dtype)):
+            view = view.copy()
+        self.note_place(view)
+        return view
+
     def read_pieces(self, pieces: Any, count: int, name: str, *, ragged: bool) -> list[Input]:
         """One array for each rank. If `ragged`, they may differ in their first dimension."""
         if len(pieces) != count:

@@ -14,6 +14,7 @@ from mpicoll._calls.recipe import Recipe, checked_ranks
 from mpicoll._engine._native import LAST_TAG, Operation
 from mpicoll._engine.call import BARRIER, Call, Kind
 from mpicoll._engine.inner import Program
+from mpicoll._faults.members import FEW_RANKS, neighbours
 from mpicoll._gpu.step import Step
 from mpicoll.errors import MismatchError, PeerError, Refusal, in_context, name_ranks, quote, shorten
 
@@ -109,25 +110,29 @@ def plan_declare(agreement: Agreement, call: Call) -> Plan:
 
 
 def plan_subgroup(agreement: Agreement, call: Call) -> Plan:
-    """Only members call, so they compare their arguments in messages.
+    """Only members call, so they compare their arguments in messages: each with its neighbours,
+    and with all only to explain a difference.
 
     Two ranks make the subgroups that they share in one order, so each pair's messages line up.
     """
     recipe: Recipe = call.x
     context, inner = agreement.context, agreement.inner
-    peers = [peer for peer in recipe.ranks if peer != agreement.rank]
+    ring = sorted(recipe.ranks)
+    place, size = ring.index(agreement.rank), len(ring)
     fault, mine = None, Invitation(recipe.ranks, recipe.name)
     try:
         recipe.check()
     except (TypeError, ValueError) as error:
         fault, mine = error, Invitation(recipe.ranks, None, quote(error))
 
-    def start(kind: Kind, peer: int) -> Operation:
-        return inner.start(Call(kind, mine, dst=peer, src=peer, tag=_INVITATION_TAG), call.kind)
+    said = {agreement.rank: mine}
 
-    def run(_: Operation | None) -> Program[tuple[int, ...]]:
-        said, members = {agreement.rank: mine}, set(recipe.ranks)
-        sends = [start(Kind.SEND_OBJECT, peer) for peer in peers]
+    def start(kind: Kind, peer: int, record: object = None) -> Operation:
+        return inner.start(Call(kind, record, dst=peer, src=peer, tag=_INVITATION_TAG), call.kind)
+
+    def compare_with(peers: list[int]) -> Program[None]:
+        members = set(ring)
+        sends = [start(Kind.SEND_OBJECT, peer, mine) for peer in peers]
         receives = {peer: start(Kind.RECV_OBJECT, peer) for peer in peers}
         while receives:
             for peer in [peer for peer, receive in receives.items() if receive.done]:
@@ -137,6 +142,19 @@ def plan_subgroup(agreement: Agreement, call: Call) -> Plan:
             yield False
         for send in sends:
             yield from inner.outcome(send)
+
+    def do_all_agree() -> Program[bool]:
+        agree = fault is None and len(set(said.values())) == 1
+        for step in (1 << power for power in range((size - 1).bit_length())):
+            send = start(Kind.SEND_OBJECT, ring[(place + step) % size], agree)
+            agree &= yield from inner.outcome(start(Kind.RECV_OBJECT, ring[place - step]))
+            yield from inner.outcome(send)
+        return agree
+
+    def run(_: Operation | None) -> Program[tuple[int, ...]]:
+        yield from compare_with([ring[other] for other in neighbours(place, size)])
+        if size > FEW_RANKS and not (yield from do_all_agree()):
+            yield from compare_with([peer for peer in ring if peer not in said])
         if fault is not None:
             raise Refusal(in_context(fault, context))
         if faulty := sorted(peer for peer, theirs in said.items() if theirs.fault):

@@ -1,3 +1,4 @@
+from array import array
 from collections.abc import Callable
 from typing import Any, Protocol, TypeAlias, TypeVar
 
@@ -75,6 +76,7 @@ class Operation:
     thread: int
     is_blocking: bool
     is_inner: bool
+    waiters: int  # threads that wait for it now
     task: Any
     met: int  # the flags of all ranks, at its last meeting
     lacks_memory: bool
@@ -117,6 +119,7 @@ class Engine:
     size: int
     label: str
     timeout: float  # 0 for none
+    spins: int  # polls before a wait gives up the processor
     issued: int
     completed: int  # collectives that ended before it halted
     failure: int  # MPI's code, or below 0 for a lack of memory
@@ -138,9 +141,13 @@ class Engine:
         """Each transfer is whether it sends, the peer, and a buffer."""
     def inside(self, action: Callable[..., _T], /, *arguments: Any) -> _T:
         """Runs it as a wait: handlers may make no calls, and an exception breaks the group."""
-    def attach(self, descriptor: int, /) -> None: ...
-    def choose_link(self, is_shared: bool, is_crowded: bool, /) -> None:
-        """With more ranks than cores, waits never spin."""
+    def attach(self, descriptor: int, local_rank: int, local_size: int, /) -> None:
+        """Maps the node's segment, in place of any other. A rank that is alone passes -1."""
+    def tries_reading(self) -> bool:
+        """Once all have attached: whether this rank may read the memory of its node's others."""
+    def share_memory(self, nodes: array[int], can_read: bool, /) -> None:
+        """Starts to use the segment. Takes each rank's node, numbered by their lowest ranks."""
+    def unshare_memory(self) -> None: ...
     def halt(self) -> None:
         """Moves nothing more, and tells the node. Operations stay pending until each is ended."""
     def halt_if_idle(self) -> bool: ...
@@ -151,7 +158,8 @@ class Engine:
     def ledger(self) -> list[tuple[int, int, int, int]]:
         """Peer, tag, and the messages sent there and received from there."""
     def counts(self, peer: int, tag: int, /) -> tuple[int, int]: ...
-    def packets(self, peer: int, /) -> tuple[int, int]: ...
+    def packets(self, peer: int | None, /) -> tuple[int, int]:
+        """Those that were sent and received by MPI; with None, in all."""
     def is_behind(self, peer: int, /) -> bool:
         """Whether shared memory shows that the running collective waits for it."""
     def become_wary(self) -> None:
@@ -218,6 +226,9 @@ def array_key(element_key: int, shape: tuple[int, ...], /) -> int: ...
 def entries_key(keys: tuple[Any, ...] | None, array_keys: tuple[int, ...], /) -> int: ...
 def segment_offset(rank: int, size: int, /) -> int:
     """Where a rank's part of the segment starts. With `rank == size`, the segment's length."""
+
+def traffic() -> tuple[int, int, int]:
+    """The sends and receives that this process's engines have given MPI, and the bytes sent."""
 
 def view_tensor(tensor: object, /) -> NDArray[Any] | None:
     """The memory of a contiguous CPU tensor that holds its values as they read; else None."""

@@ -39,6 +39,8 @@ class Kind(enum.IntEnum):
     SPLIT_BY_NODE = enum.auto()
     DUP = enum.auto()
     DECLARE_GROUPS = enum.auto()
+    BROADCAST_SHARED = enum.auto()
+    ZEROS_SHARED = enum.auto()
     # Point to point.
     SEND = enum.auto()
     RECV = enum.auto()
@@ -81,9 +83,10 @@ RECV_OBJECT: Final = Kind.RECV_OBJECT
 
 REDUCTIONS = frozenset({ALLREDUCE, REDUCE, SCAN, EXSCAN, REDUCE_SCATTER})
 FROM_ROOT = frozenset(
-    {BROADCAST, SCATTER, Kind.SCATTERV, Kind.BROADCAST_OBJECT, Kind.SCATTER_OBJECT}
+    {BROADCAST, SCATTER, SCATTERV, BROADCAST_OBJECT, SCATTER_OBJECT, Kind.BROADCAST_SHARED}
 )
 TO_ROOT = frozenset({REDUCE, GATHER, Kind.GATHERV, Kind.GATHER_OBJECT})
+OF_ONE_ARRAY = frozenset({*(k for k in Kind if k < BROADCAST_OBJECT), Kind.BROADCAST_SHARED})
 FUSED = frozenset({Kind.ALLREDUCE_MANY, Kind.BROADCAST_MANY})
 POINT_TO_POINT = frozenset(kind for kind in Kind if kind >= Kind.SEND)
 

@@ -1,37 +1,24 @@
-"""A group's side channel: goodbyes, and roll calls that ask where the other ranks are.
-
-A goodbye is the last thing that a rank sends on a group. It says how far the rank got, so that
-only the calls which it will never join fail, and so that the communicators are freed only when no
-message can be left on them for a later communicator to match.
-"""
+"""A group's side channel: goodbyes, and roll calls that ask where the other ranks are."""
 
 from __future__ import annotations
 
 import pickle
 import struct
-from collections import defaultdict
+from collections.abc import Collection
 from typing import NamedTuple
 
 from mpicoll._engine._native import BARE_ANSWER, QUESTION, Engine
 from mpicoll._engine.call import Kind
 from mpicoll._faults.cause import Cause
+from mpicoll._faults.farewell import Farewell, Order, Report, Tally
+from mpicoll._faults.goodbyes import Book, Goodbye, Goodbyes, Inquiry
 from mpicoll._faults.late_ranks import Informant, Whereabouts, held_up
-from mpicoll._faults.members import Roster
+from mpicoll._faults.members import FEW_RANKS, Roster
 
 # The number of the collective in which the asker waits; 0 for a message.
 _QUESTION = struct.Struct("=BQ")
 # The engine's own answer, which needs no GIL: its last call's kind, then as in Answer.
 _BARE_ANSWER = struct.Struct("=BbQQ")
-
-
-class Goodbye(NamedTuple):
-    completed: int  # collectives
-    sent: dict[int, int]  # messages by tag, to and from the rank that reads this
-    received: dict[int, int]
-    packets: int  # that were sent to that rank
-    cause: Cause | None  # None if the rank simply left
-    manner: str  # how it left, such as "closed the group"
-    milestone: int
 
 
 class Answer(NamedTuple):
@@ -51,18 +38,27 @@ class Transfer(NamedTuple):
     finished: int
 
 
+class Leftovers(NamedTuple):
+    """What may still be on a group's communicators, now that all ranks have left."""
+
+    messages: bool
+    records: bool
+
+
 class Control:
     def __init__(self, engine: Engine, roster: Roster, informant: Informant) -> None:
         self.engine, self.rank, self.size = engine, engine.rank, engine.size
         self.peers = [*range(self.rank + 1, self.size), *range(self.rank)]
         self.roster, self.informant = roster, informant
         self.milestone = 0
-        self.goodbyes: dict[int, Goodbye] = {}  # in the order of arrival
+        self.news = Goodbyes(self.rank, self.size, engine.send, roster.known_dead)
+        self.goodbyes = self.news.known
         self.answers: dict[int, dict[int, Answer]] = {}  # by the question's number, then by rank
         self.lowest_asker: dict[int, int] = {}  # of the latest collective that was asked about
-        self.own_goodbye: Goodbye | None = None
+        self._farewell = Farewell(self.rank, self.size, engine.send)
         self._inbox: list[tuple[int, bytes]] = []
-        self._told = 0  # how many of `peers` have been sent the goodbye
+        # Records, but for the farewell's, and for bare answers, which a counted one follows.
+        self._sent = self._received = 0
 
     @property
     def unreached(self) -> set[int]:
@@ -76,81 +72,110 @@ class Control:
 
     @property
     def present(self) -> set[int]:
-        """The peers that have not said goodbye."""
+        """The peers that are not known to have left."""
         return set(self.peers) - self.goodbyes.keys()
 
     def ask(self, number: int) -> None:
         self.answers = {n: said for n, said in self.answers.items() if 0 in (n, number)}
         self.answers[number] = {}
         for peer in self.present - self.roster.known_dead():
-            self.engine.send(peer, _QUESTION.pack(QUESTION, number))
+            self._send(peer, _QUESTION.pack(QUESTION, number))
+
+    def _send(self, peer: int, record: bytes) -> None:
+        self._sent += 1
+        self.engine.send(peer, record)
+
+    def inquire(self, ranks: Collection[int], *, of_witnesses: bool = False) -> None:
+        """Asks for the goodbyes of these ranks, now or when they leave."""
+        self.news.inquire(ranks, of_witnesses=of_witnesses)
+        self.news.flush()
 
     def say_goodbye(self, cause: Cause | None, manner: str) -> None:
         """If a signal cuts this short, it goes on from there when it is called again."""
-        engine, dead = self.engine, self.roster.known_dead()
-        own = self.own_goodbye = Goodbye(engine.completed, {}, {}, 0, cause, manner, self.milestone)
-        books: defaultdict[int, tuple[dict[int, int], dict[int, int]]]
-        books = defaultdict(lambda: ({}, {}))
+        engine, books = self.engine, dict[int, Book]()
         for peer, tag, sent, received in engine.ledger():
-            books[peer][0][tag], books[peer][1][tag] = sent, received
-        for peer in self.peers[self._told :]:
-            (sent_there, received_there), (packets, _) = books[peer], engine.packets(peer)
-            record = pickle.dumps(
-                own._replace(sent=sent_there, received=received_there, packets=packets)
-            )
-            # Handlers run only as a call returns, so none comes between the count and the send.
-            self._told += 1
-            if peer not in dead:
-                engine.send(peer, record)
+            book = books.setdefault(peer, Book({}, {}, engine.packets(peer)[0]))
+            book.sent[tag], book.received[tag] = sent, received
+        self.news.say(Goodbye(self.rank, engine.completed, books, cause, manner, self.milestone))
+        self.news.flush()
+
+    def speak_up(self) -> None:
+        """For a rank that has left, and cannot count on the farewell to come to its end."""
+        # Else the others may be freeing the communicator already.
+        if not self.news.is_loud and not self._farewell.have_all_left:
+            self.news.speak_up()
+            self.news.flush()
 
     def poll(self) -> None:
-        """Reads what has arrived, and answers questions."""
+        """Reads what has arrived, and answers it."""
         self.engine.read_into(self._inbox)
         while self._inbox:
-            self._read(*self._inbox[0])
+            is_counted = self._read(*self._inbox[0])
+            self._received += is_counted
             del self._inbox[0]  # only now, so that no signal can lose it
+        self.news.flush()
+        if (own := self.news.own) is not None and not self.news.is_loud:
+            sent, received = self.engine.packets(None)
+            sent, received = sent + self._sent + self.news.sent, received + self._received
+            self._farewell.advance(Tally(sent, received, own.completed, own.completed))
 
-    def _read(self, peer: int, data: bytes) -> None:
+    def _read(self, peer: int, data: bytes) -> bool:
         if data[0] == QUESTION:
             self._answer(peer, _QUESTION.unpack(data)[1])
-            return
+            return True
         if data[0] == BARE_ANSWER:
             _, kind, number, entered = _BARE_ANSWER.unpack(data)
-            record = Answer(
-                number, entered, held_up(entered, Kind(kind) if kind >= 0 else None), True
-            )
-        else:
-            record = pickle.loads(data)
+            whereabouts = held_up(entered, Kind(kind) if kind >= 0 else None)
+            self.answers.get(number, {})[peer] = Answer(number, entered, whereabouts, True)
+            return False
+        record = pickle.loads(data)
+        if isinstance(record, (Report, Order)):
+            self._farewell.hear(peer, record)
+            return False
         if isinstance(record, Answer):
             self.answers.get(record.number, {})[peer] = record
         else:
-            self.engine.become_wary()
-            self.goodbyes[peer] = record
+            if isinstance(record, Goodbye):
+                self.engine.become_wary()
+            self.news.hear(peer, record)
+        return True
 
     def _answer(self, peer: int, number: int) -> None:
-        if not self.engine.is_halted:
-            if number:
-                self.lowest_asker = {number: min(peer, self.lowest_asker.get(number, peer))}
-            entered = self.engine.issued
-            whereabouts = self.informant.tell(is_late=not number or entered < number)
-            self.engine.send(peer, pickle.dumps(Answer(number, entered, whereabouts)))
+        if self.engine.is_halted:
+            self.news.hear(peer, Inquiry(self.rank))
+            return
+        if number:
+            self.lowest_asker = {number: min(peer, self.lowest_asker.get(number, peer))}
+        entered = self.engine.issued
+        whereabouts = self.informant.tell(is_late=not number or entered < number)
+        self._send(peer, pickle.dumps(Answer(number, entered, whereabouts)))
 
     def strands(self, peer: int, transfer: Transfer) -> bool:
         """Whether this peer has left without doing its half of the transfer."""
         goodbye, tag = self.goodbyes.get(peer), transfer.tag
         if goodbye is None:
             return False
+        book = goodbye.book_of(self.rank)
         if transfer.place >= 0:
-            return goodbye.received.get(tag, 0) <= transfer.place
-        return not transfer.matched and goodbye.sent.get(tag, 0) <= self.engine.counts(peer, tag)[1]
+            return book.received.get(tag, 0) <= transfer.place
+        return not transfer.matched and book.sent.get(tag, 0) <= self.engine.counts(peer, tag)[1]
 
-    def all_left_in_step(self) -> bool:
-        """Once all have left: whether only packets can still be on the data communicator."""
-        own = self.own_goodbye
-        return own is not None and all(
-            goodbye.cause is None and goodbye.completed == own.completed
-            for goodbye in (own, *self.goodbyes.values())
-        )
-
-    def has_all_packets(self) -> bool:
-        return all(self.engine.packets(p)[1] >= bye.packets for p, bye in self.goodbyes.items())
+    def leftovers(self) -> Leftovers | None:
+        """None while any rank may still need this one, or a packet that will come is on its way."""
+        own = self.news.own
+        if own is None or not self.is_flushed:
+            return None
+        if not self.news.is_loud:
+            is_in_step = self._farewell.verdict
+            return None if is_in_step is None else Leftovers(not is_in_step, False)
+        if self.present:
+            return None
+        # Only in a small group is a goodbye the last record that a rank sends.
+        if self.size > FEW_RANKS:
+            return Leftovers(True, True)
+        byes = self.goodbyes.values()
+        if any(bye.cause or bye.completed != own.completed for bye in (own, *byes)):
+            return Leftovers(True, False)
+        packets = self.engine.packets
+        has_all = all(packets(bye.rank)[1] >= bye.book_of(self.rank).packets for bye in byes)
+        return Leftovers(False, False) if has_all else None

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import NamedTuple, TypeVar
 
 from mpicoll._arrays.dtypes import Spec
-from mpicoll._engine.call import FROM_ROOT, FUSED, TO_ROOT, Kind
+from mpicoll._engine.call import FROM_ROOT, FUSED, OF_ONE_ARRAY, TO_ROOT, Kind
 from mpicoll.errors import CollectiveError, MismatchError, PeerError, name_ranks, quote, shorten
 
 T = TypeVar("T")
@@ -49,7 +49,7 @@ def report_on(
 ) -> Report:
     dtype = shape = None
     op = None if kind in FUSED else op  # which is told with the entries
-    if spec is not None and kind < Kind.BROADCAST_OBJECT and kind not in FUSED:
+    if spec is not None and (kind in OF_ONE_ARRAY or kind is Kind.ZEROS_SHARED):
         lead = ["N"] if kind in _STACKED else ["k"] if kind in _RAGGED else []
         dimensions = [*lead, *map(str, spec.shape)]
         dtype = spec.element.name

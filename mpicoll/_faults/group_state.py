@@ -211,7 +211,7 @@ class GroupState:
     def close_if_idle(self, manner: str) -> bool:
         with self.lock:
             if not self.engine.is_halted:
-                self._manner = manner
+                self._manner, self._watch.is_closing = manner, True
                 self.engine.halt_if_idle()
             if self.engine.is_halted:
                 self._settle()

@@ -12,12 +12,23 @@ from mpicoll._launch.resilience import ended_ranks
 dead_ranks: set[int] = set()  # certainly
 lost_ranks: set[int] = set()  # put out by a shrink for their silence, though they may be alive
 
+# Up to this many, a message to every peer costs no more than a tree's.
+FEW_RANKS = 8
+
+
+def neighbours(rank: int, size: int) -> list[int]:
+    """Those a power of two away, round a ring; so each is a neighbour of its neighbours."""
+    steps = [1 << power for power in range((size - 1).bit_length())]
+    distances = range(1, size) if size <= FEW_RANKS else [*steps, *(-step for step in steps)]
+    return list(dict.fromkeys((rank + distance) % size for distance in distances))
+
 
 @dataclass(frozen=True)
 class Roster:
     rank: int
     world_ranks: tuple[int, ...]
     on_node: dict[int, Process | None]  # in rank order
+    nodes: tuple[int, ...]  # by rank: a number that only the ranks of one node share
 
     @property
     def local_rank(self) -> int:
@@ -28,6 +39,7 @@ class Roster:
             members.index(self.rank),
             tuple(self.world_ranks[member] for member in members),
             {place: self.on_node[old] for place, old in enumerate(members) if old in self.on_node},
+            tuple(self.nodes[member] for member in members),
         )
 
     def dead(self) -> set[int]:

@@ -6,7 +6,6 @@ import math
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from mpicoll._engine import _native
 from mpicoll._engine._native import Operation
 from mpicoll._engine.call import POINT_TO_POINT
 from mpicoll._faults.cause import Cause
@@ -18,6 +17,9 @@ from mpicoll.errors import logger, name_call, name_ranks
 _ROLL_CALL_SECONDS = 0.75
 # Low ranks ask first and the rest then keep quiet, so that a job warns once and asks once.
 _STAGGER_SECONDS = 0.05
+# In a large group: how long a message waits before it asks whether its peer has left, and a doomed
+# collective for the goodbyes of all who are to blame.
+_INQUIRY_SECONDS = 0.3
 
 # How long a call waits before, and between, looks at the processes of this node.
 _PULSE_SECONDS, _PULSE_SECONDS_PER_PROCESS = 0.1, 2e-3
@@ -52,11 +54,12 @@ class Watch:
         self._group = group
         self._control = control
         self._warn_after = warn_after
+        self.is_closing = False  # so it waits for all that is pending
         self._stagger = _STAGGER_SECONDS * math.log2(control.rank + 1)
         self._roll_call: _RollCall | None = None
         self._message_roll_call: _RollCall | None = None
         self._pulse = max(_PULSE_SECONDS, _PULSE_SECONDS_PER_PROCESS * len(control.roster.on_node))
-        self._pulse_at = 0.0
+        self._pulse_at = self._blame_at = 0.0
 
     def vanished(self, oldest: Operation, now: float) -> set[int]:
         """The ranks that are seen to have died with no goodbye."""
@@ -68,13 +71,37 @@ class Watch:
     def doom(self, pending: list[Operation], now: float) -> Cause | None:
         """The cause, if some pending operation can no longer finish. Warns of long waits."""
         messages = [operation for operation in pending if operation.kind in POINT_TO_POINT]
+        self._inquire(messages, now)
         cause = self._stranded_message(messages)
         for operation in messages:
             cause = cause or self._late_message(operation, messages, now)
         if cause is None and (head := pending[0]).number:
             overdue = (o for o in pending if o.number and o.timeout and now - o.started > o.timeout)
-            cause = self.departure(head) or self._late_collective(head, next(overdue, None), now)
+            if cause := self.departure(head):
+                return cause if self._knows_who_left(now) else None
+            cause = self._late_collective(head, next(overdue, None), now)
         return cause
+
+    def _inquire(self, messages: list[Operation], now: float) -> None:
+        control = self._control
+        if control.news.is_loud:
+            return
+        slow = [o for o in messages if not o.is_inner and now - o.started > _INQUIRY_SECONDS]
+        inner = [o for o in messages if o.is_inner and slow]
+        awaited = {peer for operation in (*slow, *inner) for peer in _awaited(operation)}
+        if -1 in awaited and control.goodbyes.keys() >= set(control.news.neighbours):
+            control.inquire(control.peers)
+        if awaited := awaited - {-1}:
+            # A rank that has sent this one a message tells it unasked.
+            senders = {peer for peer, _, _, received in control.engine.ledger() if received}
+            control.inquire(awaited - senders, of_witnesses=True)
+
+    def _knows_who_left(self, now: float) -> bool:
+        control = self._control
+        if not control.news.is_loud and not self._blame_at:
+            control.inquire(control.peers)
+            self._blame_at = now + _INQUIRY_SECONDS
+        return control.news.is_loud or now > self._blame_at or not control.present
 
     def departure(self, operation: Operation) -> Cause | None:
         """The cause, if a rank has left or failed without doing its part of the operation."""
@@ -87,12 +114,15 @@ class Watch:
             gone += goodbyes and self._stranders(operation) and self._stranders(operation)
         if not gone:
             return None
-        first = goodbyes[next(peer for peer in goodbyes if peer in gone)]
+        first = goodbyes[next(filter(set(gone).__contains__, goodbyes))]
         if first.cause is not None:
             return first.cause
         ranks = {
             p for p in gone if goodbyes[p].cause is None and goodbyes[p].manner == first.manner
         }
+        for cause in filter(None, (goodbyes[peer].cause for peer in gone)):
+            if ranks < set(cause.ranks):  # that rank has heard from more of them
+                return cause
         return Cause(
             f"{name_ranks(ranks)} {first.manner} without joining {operation.kind}",
             "Every rank has to make the same calls before it leaves",
@@ -105,14 +135,14 @@ class Watch:
         if not goodbyes:
             return None
         all_just_left = not any(goodbye.cause for goodbye in goodbyes.values())
-        found = None
+        found, is_waiting = None, self.is_closing or any(o.waiters for o in operations)
         for operation in operations:
             cause = self.departure(operation)
             awaited = _awaited(operation)
             if cause is None and awaited and all(peer in goodbyes for peer in awaited):
                 return None  # its peers did their half before they left
-            # Until this rank waits, it may yet read what the others sent, or send to itself.
-            if _native.is_waiting() or -1 not in awaited or not all_just_left:
+            # Until this rank waits for one, it may yet read what the others sent, or send to itself.
+            if is_waiting or -1 not in awaited or not all_just_left:
                 found = found or cause
         return found
 

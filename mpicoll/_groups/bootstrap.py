@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import starmap
 from threading import Thread
 from typing import TypeVar
@@ -13,7 +13,7 @@ from typing import TypeVar
 from mpi4py import MPI
 
 from mpicoll._engine import _native, progress, tags
-from mpicoll._engine.call import BARRIER, Call
+from mpicoll._engine.call import ALLGATHER, BARRIER, Call
 from mpicoll._engine.inner import Inner, Program
 from mpicoll._engine.link import Lane, Link
 from mpicoll._faults.members import Roster
@@ -27,6 +27,7 @@ from mpicoll.errors import (
     Unavailable,
     name_call,
     name_ranks,
+    raise_first_problem,
     warn_once,
 )
 
@@ -47,21 +48,25 @@ class Footing:
     engine: _native.Engine
     roster: Roster
     transports: frozenset[str]  # every option that some rank asked for
-    transport: str = "mpi"  # what carries host arrays
+    sharing: segment.Sharing | None = None  # None if all has to go through MPI
+
+    @property
+    def transport(self) -> str:
+        """What carries host arrays between the farthest ranks."""
+        return "shm" if self.sharing and self.sharing.nodes == 1 else "mpi"
 
     @property
     def gpu_policy(self) -> str:
         return next((name for name in ("nccl", "mpi") if name in self.transports), "auto")
 
-    def free(self, *, may_hold_messages: bool) -> None:
+    def free(self, *, may_hold_messages: bool, may_hold_records: bool = False) -> None:
+        """A communicator that may is leaked, so that no later one meets its stale messages."""
         self.engine.close()
         if self.public_comm is not None:
             self.public_comm.free()
-        if not isinstance(self.link, Lane):
-            self.control_link.comm.Free()
-            # Else it is leaked, so that no later communicator meets its stale messages.
-            if not may_hold_messages:
-                self.link.comm.Free()
+        for link, is_stale in (self.control_link, may_hold_records), (self.link, may_hold_messages):
+            if not is_stale and not isinstance(link, Lane):
+                link.comm.Free()
 
 
 def drive(
@@ -186,7 +191,7 @@ def _footing_on(
 
 def _build(parent: MPI.Intracomm, context: str, transport: str) -> Program[Footing]:
     comm = yield from _copy(parent)
-    roster = Roster(comm.rank, _ranks_in(MPI.COMM_WORLD, comm), {})
+    roster = Roster(comm.rank, _ranks_in(MPI.COMM_WORLD, comm), {}, ())
     footing = yield from _footing_on(comm, roster, frozenset())
     with _freed_on_failure(footing):
         offers = yield from Inner(footing.engine).allgather_objects((transport, this_process()))
@@ -203,6 +208,8 @@ def _build(parent: MPI.Intracomm, context: str, transport: str) -> Program[Footi
         node = comm.Split_type(MPI.COMM_TYPE_SHARED, key=comm.rank)
         roster.on_node.update({rank: processes[rank] for rank in _ranks_in(comm, node)})
         node.Free()
+        leaders = yield from Inner(footing.engine).run(Call(ALLGATHER, min(roster.on_node)))
+        footing.roster = replace(roster, nodes=tuple(leaders.tolist()))
         footing.transports = frozenset(asked)
         yield from _choose_link(footing, context)
     return footing
@@ -211,13 +218,13 @@ def _build(parent: MPI.Intracomm, context: str, transport: str) -> Program[Footi
 def _choose_link(footing: Footing, context: str) -> Program[None]:
     link, transports = footing.link, footing.transports
     insisting, spans_nodes = "shm" in transports, len(footing.roster.on_node) < link.size
-    if "mpi" in transports or (spans_nodes and not insisting):
+    if "mpi" in transports:
         return
     try:
-        if spans_nodes:
+        if spans_nodes and insisting:
             raise Unavailable('the group spans nodes. Use transport="auto"')
-        yield from segment.share_memory(footing.engine)
-        footing.transport = "shm"
+        footing.sharing = yield from segment.share_memory(footing.engine, footing.roster)
+        raise_first_problem(footing.sharing.problems, range(link.size))
     except Unavailable as reason:
         if insisting:
             raise CollectiveError(f'{context}: transport "shm" is unavailable: {reason}.') from None

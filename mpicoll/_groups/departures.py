@@ -103,9 +103,11 @@ def _retire_finished() -> None:
     try:
         for member in [member for member in _process.members if member.state.ended]:
             state = member.state
-            if member.retire():
+            if (leftovers := member.retire()) is not None:
                 if member.is_known_broken:
                     _process.broken_links.append(member.footing.link)
+                if leftovers.records:
+                    _process.broken_links.append(member.footing.control_link)
                 _process.members.remove(member)
                 if state.cause is not None and not state.is_forgiven:
                     _process.broken_timeout = state.timeout or math.inf
@@ -188,14 +190,24 @@ def _end_job_for(member: Member, limit: float) -> None:
     exits.end_job()
 
 
+def _tell_everyone() -> None:
+    """For a rank that goes before the others have left, and so will answer no inquiry."""
+    quiet = [member for member in _process.members if not member.control.news.is_loud]
+    for member in quiet:
+        member.speak_up()
+    progress.poll_until(lambda: all(m.control.is_flushed for m in quiet), _FLUSH_SECONDS)
+
+
 def _await_goodbyes() -> None:
     if "mpi4py.run" in sys.modules:
         # `python -m mpi4py` may be about to abort the job, which no wait of ours should delay.
         progress.poll_until(_all_retired, _FLUSH_SECONDS)
+        _tell_everyone()
         return
     limit = settings.exit_timeout()
     progress.poll_until(_only_lost_ranks_remain, limit)
     if is_resilient():  # MPI is never finalized, so this rank need not outlast the others
+        _tell_everyone()
         return
     for member in _process.members:
         state = member.state

@@ -13,6 +13,7 @@ from mpicoll._engine import _native
 from mpicoll._engine.call import Kind
 from mpicoll._engine.inner import Program
 from mpicoll._faults.cause import Cause
+from mpicoll._faults.control import Leftovers
 from mpicoll._faults.election import View
 from mpicoll._faults.group_state import GroupState
 from mpicoll._groups import bootstrap, shrink
@@ -119,19 +120,23 @@ class Member:
     def awaits_survivors(self) -> bool:
         """A send to a stopped rank may never complete, so that is not waited for either."""
         roster, control = self.footing.roster, self.control
-        return not control.present | control.unreached <= roster.dead() | roster.lost()
+        if missing := roster.dead() | roster.lost():
+            self.speak_up()
+        if not control.news.is_loud:
+            return not missing
+        return not control.present | control.unreached <= missing
 
-    def retire(self) -> bool:
+    def speak_up(self) -> None:
+        with self.state.lock:
+            self.control.speak_up()
+
+    def retire(self) -> Leftovers | None:
         """Once this rank has left: frees the communicators, if all the others have too."""
-        state, control = self.state, self.control
-        with state.lock:
-            control.poll()
-            if control.present or not control.is_flushed or not control.own_goodbye:
-                return False
-            is_in_step = control.all_left_in_step()
-            if is_in_step and self.footing.transport == "mpi" and not control.has_all_packets():
-                return False
+        with self.state.lock:
+            self.control.poll()
+            if (leftovers := self.control.leftovers()) is None:
+                return None
             self._is_retired = True
-        state.abort_transports()
-        self.footing.free(may_hold_messages=not is_in_step)
-        return True
+        self.state.abort_transports()
+        self.footing.free(may_hold_messages=leftovers.messages, may_hold_records=leftovers.records)
+        return leftovers

@@ -149,6 +149,7 @@ class _Options:
         settings.warn_after()
         settings.exit_timeout()
         settings.cuda_aware_mpi()
+        settings.single_copy()
 
 
 def _new_group(comm: MPI.Intracomm | None, name: str | None, options: _Options) -> MpiGroup:

@@ -8,17 +8,21 @@ from typing import Any, NamedTuple
 
 from mpicoll._arrays.dtypes import REDUCIBLE
 from mpicoll._engine import _native
-from mpicoll._engine.call import FROM_ROOT, POINT_TO_POINT, REDUCTIONS, TO_ROOT, Call, Kind
+from mpicoll._engine.call import (
+    FROM_ROOT,
+    OF_ONE_ARRAY,
+    POINT_TO_POINT,
+    REDUCTIONS,
+    TO_ROOT,
+    Call,
+    Kind,
+)
 from mpicoll._engine.progress import is_interruption
 from mpicoll.errors import shorten
 
 LENGTH = _native.JOURNAL_LENGTH
 
-_WITH_ARRAYS = frozenset(kind for kind in Kind if kind < Kind.BROADCAST_OBJECT) | {
-    Kind.SEND,
-    Kind.RECV,
-    Kind.SENDRECV,
-}
+_WITH_ARRAYS = OF_ONE_ARRAY | {Kind.SEND, Kind.RECV, Kind.SENDRECV}
 _WITH_OP = REDUCTIONS | {Kind.ALLREDUCE_MANY}
 _WITH_ROOT = FROM_ROOT | TO_ROOT | {Kind.BROADCAST_MANY}
 

@@ -76,6 +76,28 @@ def test_a_receive_from_any_source_fails_only_when_no_sender_is_left(ranks):
     assert (job.returncode, job.stdout.strip()) == (0, "survived"), job
 
 
+def test_a_receive_from_any_source_outlasts_its_peers_while_another_call_waits():
+    check(
+        """
+        world = mpicoll.init()
+        group, other = world.dup(), world.dup()
+        if world.rank == 0:
+            works = [each.irecv(mpicoll.ANY_SOURCE) for each in (group, other)]
+            world.barrier()
+            group.send(7, 0)
+            assert works[0].wait() == 7
+            other.close()
+            assert isinstance(works[1].exception(), PeerError)
+        else:
+            group.close()
+            other.close()
+            time.sleep(0.3)  # for many looks at the receives
+            world.barrier()
+        """,
+        ranks=2,
+    )
+
+
 @pytest.mark.parametrize(("ranks", "thread_level"), [(3, "multiple"), ((2, 1), "single")], ids=str)
 def test_leaving_the_group_fails_the_waiting_ranks_and_init_rebuilds(ranks, thread_level):
     check(

@@ -1,11 +1,12 @@
-/* Random calls through the engine, with a thread for each rank: stress shm|mpi SEED STEPS RANKS...
+/* Random calls through the engine, with a thread for each rank: stress shm|mpi|nodes SEED STEPS RANKS...
  *
  * Each thread has its own hub and engine, so nothing but the link orders the threads. */
-#define _DEFAULT_SOURCE
+#define _GNU_SOURCE
 #include "stress.h"
 
 #include <pthread.h>
 #include <sys/mman.h>
+#include <sys/uio.h>
 #include <time.h>
 
 #include "shm.h"
@@ -91,22 +92,62 @@ void await_work(struct engine *engine, const struct work *work)
         advance(engine);
 }
 
-static void stress_group(bool shares_memory, long steps)
+/* In place of the kernel's, so that the sanitizers see the reads, and some are refused. */
+ssize_t process_vm_readv(pid_t process, const struct iovec *here, unsigned long count,
+                         const struct iovec *there, unsigned long other_count, unsigned long flags)
+{
+    (void)process, (void)other_count, (void)flags;
+    static _Thread_local uint64_t calls;
+    ssize_t bytes = 0;
+    for (unsigned long index = 0; index < count; bytes += (ssize_t)here[index++].iov_len)
+        if (here[index].iov_len)
+            memcpy(here[index].iov_base, there[index].iov_base, here[index].iov_len);
+    if (mix(++calls, (uintptr_t)here->iov_base) % 8 || !here->iov_len)
+        return bytes;
+    memset(here->iov_base, 0x5a, here->iov_len / 2);
+    return (ssize_t)here->iov_len / 2;
+}
+
+/* In blocks, in turns or anyhow; numbered by their lowest ranks. Returns how many nodes. */
+static int draw_nodes(int *node_of)
+{
+    int most = 2 + (int)below(one_in(2) ? 3 : (size_t)group_size), style = (int)below(4), nodes = 0;
+    for (int rank = 0; rank < group_size; rank++) {
+        int node = style == 0   ? rank * most / group_size
+                   : style == 1 ? rank % most
+                   : style == 2 ? (rank ? nodes - 1 + one_in(3) : 0)
+                                : (int)below((size_t)most);
+        node_of[rank] = node < nodes ? node : nodes++;
+    }
+    return nodes;
+}
+
+static void stress_group(const char *link, long steps)
 {
     static struct hub hubs[MOST_RANKS];
     static int ranks[MOST_RANKS];
-    size_t bytes = shm_offset(group_size, group_size);
-    void *segment = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    require(segment != MAP_FAILED, "no segment");
+    int node_of[MOST_RANKS] = {0}, sizes[MOST_RANKS] = {0}, attached[MOST_RANKS] = {0};
+    int nodes = !strcmp(link, "nodes") ? draw_nodes(node_of) : !strcmp(link, "shm");
+    void *segments[MOST_RANKS];
+    for (int rank = 0; rank < group_size; rank++)
+        sizes[node_of[rank]]++;
+    for (int node = 0; node < nodes; node++) {
+        segments[node] = mmap(NULL, shm_offset(sizes[node], sizes[node]), PROT_READ | PROT_WRITE,
+                              MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+        require(segments[node] != MAP_FAILED, "no segment");
+    }
     for (int rank = 0; rank < group_size; rank++) {
         struct engine *engine = &engines[rank];
+        int node = node_of[rank];
         ranks[rank] = rank;
         hub_init(&hubs[rank]);
         *engine = (struct engine){.address = {(uintptr_t)rank, ranks, rank, group_size}};
         require(engine_open(engine, &hubs[rank], 0), "out of memory");
-        if (shares_memory)
-            engine->link = shm_link(segment, rank, group_size);
-        require(engine->link, "out of memory");
+        if (!nodes)
+            continue;
+        engine->local = shm_link(segments[node], attached[node]++, sizes[node], rank);
+        require(engine->local && engine_share_memory(engine, node_of), "out of memory");
+        engine->local->can_read = sizes[node] > 1;
     }
     stress_collectives(steps);
     stress_messages(steps / 200);
@@ -115,22 +156,22 @@ static void stress_group(bool shares_memory, long steps)
     fflush(stdout);
     for (int rank = 0; rank < group_size; rank++)
         engine_close(&engines[rank]);
-    munmap(segment, bytes);
+    for (int node = 0; node < nodes; node++)
+        munmap(segments[node], shm_offset(sizes[node], sizes[node]));
 }
 
 int main(int argc, char **argv)
 {
-    require(argc > 4, "usage: stress shm|mpi SEED STEPS RANKS...");
-    bool shares_memory = !strcmp(argv[1], "shm");
+    require(argc > 4, "usage: stress shm|mpi|nodes SEED STEPS RANKS...");
     random_state = strtoull(argv[2], NULL, 10);
     long steps = atol(argv[3]);
     kernels_select(NULL);
-    if (!shares_memory)
+    if (strcmp(argv[1], "shm"))
         fake_mpi_start();
     for (int index = 4; index < argc; index++) {
         group_size = atoi(argv[index]);
         require(group_size > 0 && group_size <= MOST_RANKS, "no such number of ranks");
-        stress_group(shares_memory, group_size > 16 ? steps * 16 / group_size : steps);
+        stress_group(argv[1], group_size > 16 ? steps * 16 / group_size : steps);
     }
     return 0;
 }

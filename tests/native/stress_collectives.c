@@ -665,6 +665,17 @@ static void add_every_call(void)
     add(draw_call(MANY, BROADCAST), group_size <= 8, NO_FAULT);
 }
 
+/* Enough to fill a cluster's pipeline, and for ranks to read each other's memory. */
+static void add_long_calls(void)
+{
+    enum movement first = engines->link->has_nodes ? ALLREDUCE : ALLGATHER;
+    for (enum movement m = first; m < MOVEMENT_COUNT; m++) {
+        struct trial trial = draw_call(m >= GATHER && one_in(2) ? UNEVEN : FIXED, m);
+        size_t pieces = larger(source_pieces(m), target_pieces(m));
+        add(trial, ((6 << 20) + below(1 << 20)) / pieces / larger(row_bytes(&trial), 1), NO_FAULT);
+    }
+}
+
 void stress_collectives(long steps)
 {
     /* The last two are the costliest, so only the run in shared memory forces them. */
@@ -672,6 +683,8 @@ void stress_collectives(long steps)
     for (enum threshold threshold = 0; threshold < end; threshold++)
         add_call_past(threshold);
     add_every_call();
+    if (engines->local && group_size <= 4)
+        add_long_calls();
     for (long step = 0; step < steps + steps / 2; step++) {
         struct trial trial =
             !one_in(3)  ? draw_call(FIXED, (enum movement)below(MOVEMENT_COUNT))

@@ -30,10 +30,15 @@ static struct message {
 static enum timing { EARLY, AMONG, LATE, TIMING_COUNT } timing;
 static uint64_t packets_sent[MOST_RANKS][MOST_RANKS];
 
-static size_t draw_bytes(void)
+static size_t eager_bytes(int from, int to)
 {
-    size_t eager = engines->link->eager_bytes;
-    return one_in(100)  ? below(600 << 10)
+    struct link *link = engines[from].link;
+    return link->moves->carrier(link, &to)->eager_bytes;
+}
+
+static size_t draw_bytes(size_t eager)
+{
+    return one_in(50)   ? below(600 << 10)
            : one_in(10) ? eager - below(64) + 1
            : one_in(3)  ? below(2 * eager)
                         : below(160); /* about what a cell holds */
@@ -41,7 +46,7 @@ static size_t draw_bytes(void)
 
 static void prepare(struct message *message, int from, int to)
 {
-    size_t bytes = draw_bytes();
+    size_t bytes = draw_bytes(eager_bytes(from, to));
     *message = (struct message){from, to, (int)below(TAG_COUNT), {zeroed(bytes), bytes}};
     for (size_t at = 0; at < bytes; at += sizeof(uint64_t)) {
         uint64_t word = random_word();
@@ -88,8 +93,8 @@ static void check_credit(struct engine *engine)
         if (message->send.state == ENDED)
             spent[message->to] += message->payload.bytes + message->note->bytes;
         else
-            require(!has_credit ||
-                        message->note->bytes + message->payload.bytes > engine->link->eager_bytes,
+            require(!has_credit || message->note->bytes + message->payload.bytes >
+                                       eager_bytes(rank, message->to),
                     "credit has not come back");
         require(spent[message->to] <= CREDIT_BYTES, "more was sent than there is credit for");
     }
@@ -108,7 +113,7 @@ static void settle(struct engine *engine)
     while (engine_take_in(engine, true))
         continue;
     /* Only MPI has packets under way, and the engine counts them for the same reason. */
-    for (int peer = 0; engine->link == engine->network && peer < group_size; peer++) {
+    for (int peer = 0; peer < group_size; peer++) {
         while (packet_counts(engine, peer, &sent, &received), received < packets_sent[peer][rank])
             advance(engine);
         require(received == packets_sent[peer][rank], "packets are miscounted");

@@ -111,8 +111,10 @@ def test_every_rank_is_a_corner_or_the_guest_of_one(build):
         ("shm", STEPS, (*range(1, 9), 33, 64, 256)),
         # From 33 ranks the counts of an alltoallv do not ride, and at 150 only what is folded does.
         ("mpi", STEPS // 3, (*range(1, 8), 12, 33, 150)),
+        # Each group gets a placement of its own.
+        ("nodes", STEPS // 6, (2, 3, 3, 4, 4, 5, 6, 6, 7, 8, 9, 12, 20, 40)),
     ],
-    ids=LINK_IDS,
+    ids=[*LINK_IDS, "over_nodes"],
 )
 def test_random_steps_match_the_reference(build, link, steps, sizes):
     stress = build("stress", "stress_collectives", "stress_messages", "fake_mpi")

@@ -65,7 +65,7 @@ static inline bool read_numpy(Operation *operation, struct array *array, PyArray
 static bool keep_storage(Operation *operation, PyObject *tensor)
 {
     const struct engine *core = &operation->engine->core;
-    if ((operation->is_blocking && core->link != core->network) ||
+    if ((operation->is_blocking && core->link->is_flat) ||
         operation_keep(operation, storage_of(tensor)))
         return true;
     forget_error();

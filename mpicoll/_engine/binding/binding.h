@@ -28,6 +28,7 @@ enum {
     GATHERV = MOVEMENT_COUNT, ALLGATHERV, SCATTERV, ALLTOALLV,
     BROADCAST_OBJECT, GATHER_OBJECT, ALLGATHER_OBJECT, SCATTER_OBJECT,
     CONNECT, ALLREDUCE_MANY, BROADCAST_MANY, SPLIT, SPLIT_BY_NODE, DUP, DECLARE_GROUPS,
+    BROADCAST_SHARED, ZEROS_SHARED,
     SEND, RECV, SENDRECV, SEND_OBJECT, RECV_OBJECT, SUBGROUP,
 };
 
@@ -71,8 +72,7 @@ typedef struct Engine {
     PyObject_HEAD
     struct engine core;
     struct Engine *next_to_tend;
-    struct link *attached; /* over the segment, until all ranks have one */
-    struct piece segment;
+    struct piece segment; /* under the core's local link */
     int spins;
     bool is_halted, is_forked, is_concluding, is_tended;
     double timeout; /* 0 for none */
@@ -88,7 +88,7 @@ typedef struct Operation {
     struct work work;
     Engine *engine;
     struct Operation *next, *next_held; /* in reap.c's lists */
-    int kind, shown_kind, op, origin, dst, src, tag;
+    int kind, shown_kind, op, origin, dst, src, tag, waiters;
     bool with_details, is_blocking, is_adapted, is_tracked;
     bool is_held, is_answered /* by Python */, is_abandoned, is_concluded;
     char is_warned, is_dropped, is_launched;

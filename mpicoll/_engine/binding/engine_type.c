@@ -32,18 +32,16 @@ static PyObject *create(PyTypeObject *type, PyObject *args, UNUSED PyObject *key
 
 static void detach(Engine *self)
 {
-    if (self->attached) {
-        self->core.link = self->core.network;
-        self->attached->moves->destroy(self->attached);
+    if (self->core.local) {
+        engine_unshare(&self->core);
         munmap(self->segment.data, self->segment.bytes);
-        self->attached = NULL;
     }
 }
 
 static void halt_locked(Engine *self, bool is_broken)
 {
-    if (is_broken && self->attached)
-        shm_break(self->attached);
+    if (is_broken && self->core.local)
+        shm_break(self->core.local);
     engine_stop(&self->core);
     detach(self);
     self->is_halted = true;
@@ -120,34 +118,75 @@ static void dealloc(Engine *self)
 
 static PyObject *attach(Engine *self, PyObject *args)
 {
-    int descriptor, rank = self->core.address.rank, size = self->core.address.size;
-    if (!PyArg_ParseTuple(args, "i", &descriptor))
+    int descriptor, rank, size;
+    if (!PyArg_ParseTuple(args, "iii", &descriptor, &rank, &size))
         return NULL;
-    if (size > MOST_LOCAL_RANKS || self->attached)
+    if (size > MOST_LOCAL_RANKS || rank < 0 || rank >= size)
         return PyErr_Format(PyExc_ValueError, "a segment takes at most %d ranks", MOST_LOCAL_RANKS);
     size_t bytes = shm_offset(size, size);
-    void *memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0);
+    int flags = descriptor < 0 ? MAP_PRIVATE | MAP_ANONYMOUS : MAP_SHARED;
+    void *memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, flags, descriptor, 0);
     if (memory == MAP_FAILED)
         return PyErr_SetFromErrno(PyExc_OSError);
+    struct link *local = shm_link(memory, rank, size, self->core.address.rank);
+    if (!local) {
+        munmap(memory, bytes);
+        return PyErr_NoMemory();
+    }
+    lock();
+    detach(self);
+    self->core.local = local;
     self->segment = (struct piece){memory, bytes};
-    if ((self->attached = shm_link(memory, rank, size)))
-        Py_RETURN_NONE;
-    munmap(memory, bytes);
-    return PyErr_NoMemory();
+    unlock();
+    Py_RETURN_NONE;
 }
 
-static PyObject *choose_link(Engine *self, PyObject *args)
+static PyObject *tries_reading(Engine *self, UNUSED PyObject *nothing)
 {
-    int is_shared, is_crowded;
-    if (!PyArg_ParseTuple(args, "pp", &is_shared, &is_crowded))
+    return PyBool_FromLong(self->core.local && shm_tries_reading(self->core.local));
+}
+
+/* Whether the nodes are numbered by their lowest ranks, and this one's has the segment's ranks. */
+static bool fits_segment(const struct engine *core, const int *node_of)
+{
+    int nodes = 0, own = node_of[core->address.rank], before = 0, size = 0;
+    for (int rank = 0; rank < core->address.size; rank++) {
+        if (node_of[rank] < 0 || node_of[rank] > nodes)
+            return false;
+        nodes += node_of[rank] == nodes;
+        before += node_of[rank] == own && rank < core->address.rank;
+        size += node_of[rank] == own;
+    }
+    return core->local && core->local->rank == before && core->local->size == size;
+}
+
+static PyObject *share_memory(Engine *self, PyObject *args)
+{
+    struct engine *core = &self->core;
+    Py_buffer nodes;
+    int can_read;
+    if (!PyArg_ParseTuple(args, "y*p", &nodes, &can_read))
         return NULL;
+    bool fits = (size_t)nodes.len == (size_t)core->address.size * sizeof(int) &&
+                core->link == core->network && fits_segment(core, nodes.buf);
     lock();
-    if (is_shared && self->attached)
-        self->core.link = self->attached;
-    else
-        detach(self);
+    bool is_shared = fits && engine_share_memory(core, nodes.buf);
+    if (is_shared)
+        core->local->can_read = can_read && core->local->size > 1;
     unlock();
-    self->spins = is_crowded ? 0 : self->attached ? SHARED_SPINS : NETWORK_SPINS;
+    PyBuffer_Release(&nodes);
+    if (!is_shared)
+        return fits ? PyErr_NoMemory() : PyErr_Format(PyExc_ValueError, "expected each rank's node");
+    /* A leader polls MPI, and the others wait for it. */
+    self->spins = core->link->is_flat || core->local->rank ? SHARED_SPINS : NETWORK_SPINS;
+    Py_RETURN_NONE;
+}
+
+static PyObject *unshare_memory(Engine *self, UNUSED PyObject *nothing)
+{
+    lock();
+    detach(self);
+    unlock();
     Py_RETURN_NONE;
 }
 
@@ -226,10 +265,13 @@ static PyObject *packets(Engine *self, PyObject *number)
 {
     int peer;
     uint64_t sent, received;
-    if (!read_peer(self, number, &peer))
+    if (number != Py_None && !read_peer(self, number, &peer))
         return NULL;
     lock();
-    packet_counts(&self->core, peer, &sent, &received);
+    if (number == Py_None)
+        sent = self->core.packets_sent, received = self->core.packets_received;
+    else
+        packet_counts(&self->core, peer, &sent, &received);
     unlock();
     return Py_BuildValue("KK", sent, received);
 }
@@ -240,7 +282,9 @@ static PyObject *is_behind(Engine *self, PyObject *number)
     if (!read_peer(self, number, &peer))
         return NULL;
     lock();
-    bool answer = self->attached && shm_is_behind(self->attached, peer);
+    /* In a cluster, a rank of this node may only be waiting for another node. */
+    bool answer = self->core.local && self->core.link->is_flat &&
+                  shm_is_behind(self->core.local, peer);
     unlock();
     return PyBool_FromLong(answer);
 }
@@ -347,7 +391,9 @@ PyTypeObject EngineType = {
         METHOD("trade", engine_trade, METH_VARARGS),
         METHOD("inside", inside, METH_FASTCALL),
         METHOD("attach", attach, METH_VARARGS),
-        METHOD("choose_link", choose_link, METH_VARARGS),
+        METHOD("tries_reading", tries_reading, METH_NOARGS),
+        METHOD("share_memory", share_memory, METH_VARARGS),
+        METHOD("unshare_memory", unshare_memory, METH_NOARGS),
         METHOD("halt", halt, METH_NOARGS),
         METHOD("halt_if_idle", halt_if_idle, METH_NOARGS),
         METHOD("close", close_engine, METH_NOARGS),
@@ -374,6 +420,7 @@ PyTypeObject EngineType = {
         MEMBER("issued", T_ULONGLONG, core.issued, READONLY),
         MEMBER("is_halted", T_BOOL, is_halted, READONLY),
         MEMBER("is_forked", T_BOOL, is_forked, READONLY),
+        MEMBER("spins", T_INT, spins, 0),
         MEMBER("timeout", T_DOUBLE, timeout, 0),
         MEMBER("adapter", T_OBJECT, adapter, 0),
         MEMBER("supervisor", T_OBJECT, supervisor, 0),

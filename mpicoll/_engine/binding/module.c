@@ -141,6 +141,12 @@ static PyObject *segment_offset(UNUSED PyObject *module, PyObject *args)
                                                       : NULL;
 }
 
+static PyObject *get_traffic(UNUSED PyObject *module, UNUSED PyObject *nothing)
+{
+    uint64_t sends = traffic.sends, receives = traffic.receives, bytes = traffic.sent_bytes;
+    return Py_BuildValue("KKK", sends, receives, bytes);
+}
+
 static PyObject *select_kernels(UNUSED PyObject *module, PyObject *args)
 {
     const char *name;
@@ -193,6 +199,7 @@ static struct PyModuleDef definition = {
         METHOD("array_key", array_key, METH_VARARGS),
         METHOD("entries_key", entries_key, METH_VARARGS),
         METHOD("segment_offset", segment_offset, METH_VARARGS),
+        METHOD("traffic", get_traffic, METH_NOARGS),
         METHOD("select_kernels", select_kernels, METH_VARARGS),
         METHOD("view_tensor", view_tensor, METH_O),
         METHOD("use_exchange_api", use_exchange_api, METH_O),

@@ -351,6 +351,7 @@ PyTypeObject OperationType = {
         MEMBER("lacks_memory", T_BOOL, work.lacks_memory, READONLY),
         MEMBER("is_inner", T_BOOL, work.is_inner, READONLY),
         MEMBER("is_blocking", T_BOOL, is_blocking, READONLY),
+        MEMBER("waiters", T_INT, waiters, READONLY),
         MEMBER("thread", T_ULONG, thread, READONLY),
         MEMBER("label", T_OBJECT, label, READONLY),
         MEMBER("label_key", T_ULONGLONG, label_key, READONLY),

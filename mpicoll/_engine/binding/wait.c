@@ -206,7 +206,8 @@ int wait_for(const struct goal *goal, double seconds)
     int64_t start = pace.now = is_timed ? now_ns() : 0, look_at = 0;
     bool is_visit = seconds != 0 || !is_rare_glance(start);
     is_inside = true;
-    waiters += goal->operation != NULL;
+    if (goal->operation)
+        waiters++, goal->operation->waiters++;
     for (;;) {
         bool has_expired = is_timed && has_polled && (double)(pace.now - start) * 1e-9 >= seconds;
         bool is_due =
@@ -256,7 +257,8 @@ int wait_for(const struct goal *goal, double seconds)
             count_up(&progress.visits);
         has_polled = true;
     }
-    waiters -= goal->operation != NULL;
+    if (goal->operation)
+        waiters--, goal->operation->waiters--;
     is_inside = was_inside;
     if (outcome < 0)
         interrupt(goal->engine);

@@ -3,8 +3,6 @@
 #include "engine.h"
 
 enum {
-    /* Up to this many ranks, sending to each directly beats trees. */
-    DIRECT_RANKS = 3,
     /* On a flat link, a reduction that would have each rank read more than this is shared out. */
     SLICE_ABOVE = 16 * 1024,
     /* Each rank checks all of an alltoallv's counts, if they ride. */
@@ -22,23 +20,6 @@ static void copy_piece(struct piece to, const char *from)
 {
     if (to.bytes && to.data != from)
         copy_cached(to.data, from, to.bytes);
-}
-
-/* The route depends only on what was agreed. */
-static algorithm *algorithm_for(const struct link *link, const struct step *step)
-{
-    enum movement movement = step->movement;
-    bool is_direct = link->is_flat || link->size <= DIRECT_RANKS;
-    if (!is_reduction(movement))
-        return is_direct                ? exchange
-               : movement == BROADCAST  ? broadcast_down_tree
-               : movement == ALLGATHER  ? allgather_by_doubling
-                                        : exchange;
-    if (movement == REDUCE_SCATTER || link->size == 1)
-        return reduce_directly;
-    if (link->is_flat)
-        return link->size == 2 ? reduce_directly : reduce_in_slices;
-    return is_scan(movement) ? scan_by_doubling : reduce_by_halving;
 }
 
 static bool is_folded(const struct link *link, const struct step *step)

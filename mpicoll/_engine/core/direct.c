@@ -47,12 +47,11 @@ static void start_round(struct link *link, const struct step *step, const struct
     moves->close_round(link);
 }
 
-/* Grouped send/recv: gather, scatter, alltoall and the `v` calls; and among few ranks or on a flat
- * link, broadcast and allgather. */
-enum status exchange(struct link *link, const struct step *step, struct cursor *cursor)
+static enum status copy_twice(struct link *link, const struct step *step, struct cursor *cursor,
+                              int *line)
 {
     int rank = link->rank;
-    BEGIN(cursor->line);
+    BEGIN(*line);
     cursor->chunk = chunk_of(link, step);
     for (cursor->at = step->head; cursor->at < step->longest; cursor->at += cursor->chunk) {
         if (cursor->at > step->head)
@@ -68,6 +67,73 @@ enum status exchange(struct link *link, const struct step *step, struct cursor *
                         link->moves->landed_from(link, peer));
         }
     }
+    END;
+}
+
+/* Grouped send/recv: gather, scatter, alltoall and the `v` calls; and among few ranks or on a flat
+ * link, broadcast and allgather. */
+enum status exchange(struct link *link, const struct step *step, struct cursor *cursor)
+{
+    return copy_twice(link, step, cursor, &cursor->line);
+}
+
+/* Tells each peer where its piece lies, or with NULL that reading will not do. */
+static void tell(struct link *link, const struct step *step, bool is_willing)
+{
+    link->moves->open_round(link, LINE, true, false);
+    EACH_PEER(peer, link) {
+        const char *data = piece_for(step, peer).data, *word = !is_willing ? NULL : data ? data : "";
+        link->moves->expect(link, peer, (struct piece){NULL, sizeof word});
+        link->moves->put(link, peer, (struct piece){(char *)&word, sizeof word});
+    }
+    link->moves->close_round(link);
+}
+
+static bool all_are_willing(struct link *link, struct cursor *cursor)
+{
+    bool are_willing = true;
+    EACH_PEER(peer, link) {
+        memcpy(&cursor->inputs[peer], link->moves->landed_from(link, peer), sizeof *cursor->inputs);
+        are_willing &= cursor->inputs[peer] != NULL;
+    }
+    return are_willing;
+}
+
+static bool read_chunk(struct link *link, const struct step *step, const struct cursor *cursor)
+{
+    int peer = (link->rank + cursor->bit) % link->size;
+    struct piece part = part_of(piece_from(step, peer), cursor->at, READ_BYTES);
+    if (!part.bytes || !flows(step, peer, link->rank))
+        return true;
+    if (peer != link->rank)
+        return link->moves->read(link, peer, part, cursor->inputs[peer] + cursor->at);
+    deliver(link, step, part, piece_for(step, peer).data + cursor->at);
+    return true;
+}
+
+/* As `exchange`, with one copy: each rank reads its pieces from their owners' memory. If any works
+ * in place, or is refused some memory, all turn to two copies. */
+enum status exchange_by_reading(struct link *link, const struct step *step, struct cursor *cursor)
+{
+    BEGIN(cursor->line);
+    tell(link, step, !step->in_place);
+    AWAIT(link->moves->has_arrived(link));
+    if (all_are_willing(link, cursor) && !step->in_place) {
+        cursor->has_failed = false;
+        for (cursor->bit = 0; cursor->bit < link->size; cursor->bit++) {
+            for (cursor->at = step->head; cursor->at < step->longest; cursor->at += READ_BYTES) {
+                cursor->has_failed = cursor->has_failed || !read_chunk(link, step, cursor);
+                if (step->longest > READ_BYTES || link->size > 2)
+                    YIELD();
+            }
+        }
+        AWAIT(!link_is_broken(link)); /* else an owner may have reused its piece */
+        tell(link, step, !cursor->has_failed);
+        AWAIT(link->moves->has_arrived(link));
+        if (all_are_willing(link, cursor) && !cursor->has_failed)
+            FINISH();
+    }
+    RUN(copy_twice(link, step, cursor, &cursor->swap_line));
     END;
 }
 
@@ -91,7 +157,7 @@ enum status reduce_directly(struct link *link, const struct step *step, struct c
         AWAIT(link->moves->has_arrived(link));
         int count = ranks_folded(step, link->rank, link->size);
         struct piece own = part_of(piece_for(step, link->rank), cursor->at, cursor->chunk);
-        if (count)
+        if (count && own.bytes)
             reducer_fold(&step->reducer, step->target + cursor->at,
                          inputs_of(link, cursor, own.data), count, own.bytes, count);
     }

@@ -5,7 +5,6 @@ enum {
     /* Of accumulators. It bounds the scratch memory. */
     CHUNK_BYTES = 2 << 20,
     TREE_CHUNK = 512 << 10,
-    WAVE_BYTES = 16 << 20,
 };
 
 static const struct piece NOTHING;
@@ -15,28 +14,35 @@ static struct piece between(char *data, const size_t bounds[2])
     return (struct piece){data + bounds[0], bounds[1] - bounds[0]};
 }
 
-/* Sends one piece and receives another, of any lengths. Either may be empty. */
-static enum status swap(struct link *link, struct cursor *cursor, int to, struct piece out,
-                        int from, struct piece in)
+/* Sends one piece and receives another. Either may be empty. It takes as many rounds as `span`
+ * bytes would, so ranks that pass the same one stay in step. */
+static enum status swap_in_step(struct link *link, struct cursor *cursor, size_t span, int to,
+                                struct piece out, int from, struct piece in)
 {
+    size_t most = link->swap_bytes;
     BEGIN(cursor->swap_line);
-    for (cursor->swapped = 0; cursor->swapped < larger(out.bytes, in.bytes);
-         cursor->swapped += WAVE_BYTES) {
+    for (cursor->swapped = 0; cursor->swapped < span; cursor->swapped += most) {
         if (cursor->swapped)
             YIELD();
-        link->moves->open_round(link, WAVE_BYTES, true, false);
+        link->moves->open_round(link, smaller(most, span), false, false);
         if (cursor->swapped < in.bytes)
-            link->moves->expect(link, from, part_of(in, cursor->swapped, WAVE_BYTES));
+            link->moves->expect(link, from, part_of(in, cursor->swapped, most));
         if (cursor->swapped < out.bytes)
-            link->moves->put(link, to, part_of(out, cursor->swapped, WAVE_BYTES));
+            link->moves->put(link, to, part_of(out, cursor->swapped, most));
         link->moves->close_round(link);
         AWAIT(link->moves->has_arrived(link));
+        struct piece part = part_of(in, cursor->swapped, most);
+        if (part.bytes && part.data != link->moves->landed_from(link, from))
+            copy_cached(part.data, link->moves->landed_from(link, from), part.bytes);
     }
     END;
 }
 
-/* 16-bit floats travel and accumulate as float32. */
-static size_t widening(const struct step *step) { return step->reducer.widen ? 2 : 1; }
+static enum status swap(struct link *link, struct cursor *cursor, int to, struct piece out,
+                        int from, struct piece in)
+{
+    return swap_in_step(link, cursor, larger(out.bytes, in.bytes), to, out, from, in);
+}
 
 static size_t chunk_bytes(const struct step *step, const struct cursor *cursor)
 {
@@ -58,11 +64,7 @@ static bool prepare(struct link *link, const struct step *step, struct cursor *c
 
 static void store(const struct step *step, const struct cursor *cursor, const char *totals)
 {
-    char *target = step->target + cursor->at;
-    if (step->reducer.narrow)
-        step->reducer.narrow(target, totals, chunk_bytes(step, cursor));
-    else if (totals != target)
-        copy_cached(target, totals, chunk_bytes(step, cursor));
+    store_totals(step, cursor->at, chunk_bytes(step, cursor), totals);
 }
 
 static int level_of(const struct cursor *cursor) { return __builtin_ctz((unsigned)cursor->bit); }
@@ -193,9 +195,9 @@ enum status scan_by_doubling(struct link *link, const struct step *step, struct 
         else
             copy_cached(CHUNK(RUN_SO_FAR).data, step->source + cursor->at, CHUNK(0).bytes);
         for (cursor->bit = 1; cursor->bit < link->size; cursor->bit *= 2) {
-            RUN(swap(link, cursor, rank + cursor->bit,
-                     rank + cursor->bit < link->size ? CHUNK(RUN_SO_FAR) : NOTHING,
-                     rank - cursor->bit, rank >= cursor->bit ? CHUNK(INBOX) : NOTHING));
+            RUN(swap_in_step(link, cursor, CHUNK(0).bytes, rank + cursor->bit,
+                             rank + cursor->bit < link->size ? CHUNK(RUN_SO_FAR) : NOTHING,
+                             rank - cursor->bit, rank >= cursor->bit ? CHUNK(INBOX) : NOTHING));
             if (rank < cursor->bit)
                 continue;
             struct piece inbox = CHUNK(INBOX), run = CHUNK(RUN_SO_FAR), before = CHUNK(BEFORE);
@@ -250,7 +252,87 @@ enum status allgather_by_doubling(struct link *link, const struct step *step, st
     END;
 }
 
-static void relay(struct link *link, const struct step *step, size_t at)
+static int rank_after(const struct link *link, int rank, int distance)
+{
+    int sum = rank + distance;
+    return sum < 0 ? sum + link->size : sum >= link->size ? sum - link->size : sum;
+}
+
+/* In a relay, a piece lies in the slot for the distance from its sender to its receiver. */
+static char *relay_slot(const struct step *step, const struct cursor *cursor, int distance)
+{
+    return cursor->scratch.data + (size_t)distance * step->longest;
+}
+
+/* The most that a rank passes on in one round. */
+static size_t most_relayed(const struct link *link, const struct step *step)
+{
+    return (size_t)link->size / 2 * step->longest;
+}
+
+/* What this rank sends in the cursor's round, or what it receives. */
+static struct piece relayed(const struct link *link, const struct step *step,
+                            const struct cursor *cursor, bool sends, bool copies)
+{
+    struct piece all = {relay_slot(step, cursor, link->size) + sends * most_relayed(link, step), 0};
+    int bit = cursor->bit, holder = rank_after(link, link->rank, sends ? 0 : -bit);
+    for (int distance = bit; distance < link->size; distance = (distance + 1) | bit) {
+        int from = rank_after(link, holder, -(distance & (bit - 1)));
+        if (!flows(step, from, rank_after(link, from, distance)))
+            continue;
+        char *slot = relay_slot(step, cursor, distance), *place = all.data + all.bytes;
+        if (copies)
+            memcpy(sends ? place : slot, sends ? slot : place, step->longest);
+        all.bytes += step->longest;
+    }
+    return all;
+}
+
+static void load_relay(const struct link *link, const struct step *step, struct cursor *cursor)
+{
+    for (int distance = 0; distance < link->size; distance++) {
+        int to = rank_after(link, link->rank, distance);
+        struct piece piece = piece_for(step, to);
+        if (piece.bytes && flows(step, link->rank, to))
+            memcpy(relay_slot(step, cursor, distance), piece.data, piece.bytes);
+    }
+}
+
+static void unload_relay(const struct link *link, const struct step *step, struct cursor *cursor)
+{
+    bool folds = is_reduction(step->movement);
+    for (int distance = 0; distance < link->size; distance++) {
+        int from = rank_after(link, link->rank, -distance);
+        struct piece piece = piece_from(step, from);
+        cursor->inputs[from] = relay_slot(step, cursor, distance);
+        if (!folds && piece.bytes && flows(step, from, link->rank))
+            memcpy(piece.data, cursor->inputs[from], piece.bytes);
+    }
+    if (folds)
+        reducer_fold(&step->reducer, step->target, cursor->inputs, link->size, step->block,
+                     link->size);
+}
+
+/* Bruck's algorithm, for tiny pieces: each goes the distance to its rank one bit at a time, with
+ * the others that go that way. For a gather or a scatter, that is a tree. */
+enum status exchange_by_relay(struct link *link, const struct step *step, struct cursor *cursor)
+{
+    BEGIN(cursor->line);
+    AWAIT(cursor_scratch(cursor, link, 2 * (size_t)link->size * step->longest + 1));
+    load_relay(link, step, cursor);
+    for (cursor->bit = 1; cursor->bit < link->size; cursor->bit *= 2) {
+        cursor->out = relayed(link, step, cursor, true, true);
+        cursor->in = relayed(link, step, cursor, false, false);
+        RUN(swap_in_step(link, cursor, most_relayed(link, step),
+                         rank_after(link, link->rank, cursor->bit), cursor->out,
+                         rank_after(link, link->rank, -cursor->bit), cursor->in));
+        relayed(link, step, cursor, false, true);
+    }
+    unload_relay(link, step, cursor);
+    END;
+}
+
+static void pass_down(struct link *link, const struct step *step, size_t at)
 {
     int size = link->size, place = (link->rank - step->root + size) % size;
     struct piece data = {place ? step->target : step->source, step->block};
@@ -273,7 +355,7 @@ enum status broadcast_down_tree(struct link *link, const struct step *step, stru
     for (cursor->at = 0; cursor->at < step->block + TREE_CHUNK; cursor->at += TREE_CHUNK) {
         if (cursor->at)
             YIELD();
-        relay(link, step, cursor->at);
+        pass_down(link, step, cursor->at);
         AWAIT(link->moves->has_arrived(link));
     }
     END;

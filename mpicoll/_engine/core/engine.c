@@ -4,7 +4,7 @@
 #include <sched.h>
 #include <sys/mman.h>
 
-#include "copy.h"
+#include "cluster.h"
 
 char *allocate_result(size_t bytes)
 {
@@ -24,14 +24,15 @@ void work_free(struct work *work, int size)
     else if (work->owns_target)
         free(work->step.target);
     work->owns_target = false;
-    if (work->learned || work->copy || work->kept[0] || work->kept[1]) {
+    if (work->learned || work->copy) {
         free(work->learned);
         free(work->copy);
-        free(work->kept[0]);
-        free(work->kept[1]);
         work->learned = NULL;
-        work->copy = work->kept[0] = work->kept[1] = NULL;
+        work->copy = NULL;
     }
+    for (int index = 0; work->keeps && index < 3; index++)
+        free(work->kept[index]);
+    work->keeps = false;
 }
 
 void hub_init(struct hub *hub)
@@ -331,6 +332,33 @@ bool engine_open(struct engine *engine, struct hub *hub, int control_tag)
     return false;
 }
 
+bool engine_share_memory(struct engine *engine, const int *node_of)
+{
+    struct link *link = engine->local;
+    if (link->size < engine->address.size)
+        link = cluster_link(link, engine->network, &engine->address, node_of);
+    engine->link = link ? link : engine->network;
+    return link;
+}
+
+void engine_unshare(struct engine *engine)
+{
+    if (!engine->local)
+        return;
+    if (engine->link->has_nodes)
+        engine->link->moves->destroy(engine->link);
+    engine->local->moves->destroy(engine->local);
+    engine->local = NULL;
+    engine->link = engine->network;
+}
+
+static char *take(char **memory)
+{
+    char *taken = *memory;
+    *memory = NULL;
+    return taken;
+}
+
 void engine_stop(struct engine *engine)
 {
     if (engine->is_stopped)
@@ -339,9 +367,11 @@ void engine_stop(struct engine *engine)
     struct work *running = engine->inner ? engine->inner : engine->turn;
     engine->link->moves->abandon(engine->link, running ? &running->holds : NULL);
     if (running && running->holds) {
-        running->kept[0] = engine->cursor.scratch.data;
-        running->kept[1] = engine->bucket;
-        engine->cursor.scratch.data = engine->bucket = NULL;
+        struct link *link = engine->link;
+        running->keeps = true;
+        running->kept[0] = take(&engine->cursor.scratch.data);
+        running->kept[1] = take(&engine->bucket);
+        running->kept[2] = link->has_nodes ? take(&cluster_of(link)->far.cursor.scratch.data) : NULL;
     }
     messages_abandon(engine);
     EACH(at, &engine->others) {
@@ -365,8 +395,7 @@ void engine_close(struct engine *engine)
         free(OWNER(at, struct letter, node));
     }
     messages_free(engine);
-    if (engine->link != engine->network)
-        engine->link->moves->destroy(engine->link);
+    engine_unshare(engine);
     if (engine->network)
         engine->network->moves->destroy(engine->network);
     free(engine->cursor.inputs);

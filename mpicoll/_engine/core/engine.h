@@ -23,7 +23,8 @@ struct engine {
     struct hub *hub;
     struct node in_open, in_busy;
     struct address address;
-    struct link *link, *network; /* the same, unless the ranks share memory */
+    struct link *link; /* one of these two, or a cluster of both */
+    struct link *network, *local;
     bool is_stopped; /* closed or broken: nothing more is sent */
     bool is_wary;    /* some rank has said goodbye */
     bool is_timed;
@@ -55,6 +56,8 @@ struct engine {
     size_t messages, trades; /* pending */
     size_t credit; /* bytes that a rank may send another before any is received */
     uint64_t receives;
+    size_t offered; /* sends whose payload has yet to leave */
+    uint64_t packets_sent, packets_received; /* by MPI */
 
     /* Goodbyes and roll calls. Python writes and reads them, but for the bare answer. */
     struct address control_address;
@@ -87,6 +90,10 @@ struct work *hub_take_reports(struct hub *);
 
 /* The addresses are set, and belong to the engine. False when out of memory. */
 bool engine_open(struct engine *, struct hub *, int control_tag);
+/* From now on, ranks of one node use `local`, which has been set. False when out of memory. */
+bool engine_share_memory(struct engine *, const int *node_of);
+/* Goes back to MPI alone, and destroys `local`. */
+void engine_unshare(struct engine *);
 void engine_submit(struct engine *, struct work *);
 /* Takes in records, and messages that no receive has asked for yet. */
 bool engine_take_in(struct engine *, bool may_call_mpi);

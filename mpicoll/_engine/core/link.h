@@ -7,12 +7,16 @@
 /* Besides MPI's own codes, which are positive. */
 enum { NO_MEMORY = -1 };
 
+/* The most for one `read`, which bounds the wait for a signal handler. */
+enum { READ_BYTES = 4 << 20 };
+
 /* The head of all that point-to-point calls send. A note and a payload may follow. */
 struct packet {
     uint8_t type, flags;
     int32_t source, tag;
     uint32_t payload_bytes;
     uint64_t value;
+    const char *address; /* of an offer's payload, in its sender's memory */
 };
 
 /* A large message on its way. */
@@ -48,6 +52,13 @@ struct moves {
     bool (*has_arrived)(struct link *);
     const char *(*landed_from)(struct link *, int peer);
 
+    /* If `can_read`: copies from the peer's own memory. False if that is refused, or it has died.
+     * What is read counts only if the link is not broken afterwards. */
+    bool (*read)(struct link *, int peer, struct piece, const char *address);
+
+    /* The link whose `send`, `is_flushed`, `read` and streams reach a peer, and its number there. */
+    struct link *(*carrier)(struct link *, int *peer);
+
     /* Packets keep their order between two ranks. `send` copies, and fails if there is no room. */
     bool (*send)(struct link *, int peer, const struct packet *, const struct note *, const char *);
     bool (*is_flushed)(struct link *, int peer);
@@ -66,13 +77,22 @@ struct moves {
 struct link {
     const struct moves *moves;
     int rank, size;
-    bool is_flat;      /* hearing from all ranks costs little, and all take part in every round */
-    size_t sole_body;  /* the longest that rides if one rank has a body, or bodies are folded */
-    size_t each_body;  /* if every rank has one */
+    bool is_flat;       /* hearing from all ranks costs little */
+    bool has_nodes;     /* it is a cluster. On both, all ranks of a node take part in every round */
+    bool can_read;
+    size_t sole_body;   /* the longest that rides if one rank has a body, or bodies are folded */
+    size_t each_body;   /* if every rank has one */
+    size_t swap_bytes;  /* the most in a round in which a rank sends to one peer */
     size_t eager_bytes; /* the most of note and payload that travels with a packet */
     const _Atomic uint32_t *broken; /* if there is one: set by a rank that has given up */
     int failure;
 };
+
+static inline struct link *carries_itself(struct link *link, int *peer)
+{
+    (void)peer;
+    return link;
+}
 
 static inline bool link_is_broken(const struct link *link)
 {

@@ -2,7 +2,8 @@
  *
  * A small message travels WHOLE, while its sender has credit; the receiver returns CREDIT as it
  * receives them. Any other is an OFFER, which the receive that it matches will ACCEPT. The payload
- * then streams, and SENT vouches that its sender had not given up and reused the buffer. */
+ * then streams, and SENT vouches that its sender had not given up and reused the buffer. Or else
+ * the receiver reads the payload from the sender's memory, and its ACCEPT asks for no stream. */
 #include "engine.h"
 
 enum {
@@ -15,19 +16,23 @@ enum {
     /* MPI copies a stream inside the receiver's poll. So that two ranks that swap copy at the same
      * time, each gives the other this many polls to accept before it starts to drain. */
     GRACE_POLLS = 32,
+    /* From here, reading beats a stream if this rank has its own to pour. */
+    READ_FROM = 256 << 10,
 };
 
 struct peer {
     struct node in_busy;
-    int rank;
+    int rank, place; /* in the group, and on its carrier */
+    struct link *carrier;
     struct node outbox;    /* sends whose next packet has yet to leave */
     struct node accepting; /* receives whose ACCEPT has yet to leave */
-    struct node pouring, draining;
+    struct node pouring, draining, reading;
     size_t vouchers;   /* for the first of `draining` */
     size_t offers;     /* that await their ACCEPT */
     int grace;
     size_t used, owed; /* credit: this rank's with the peer, and the peer's that is due back */
-    uint64_t sent, received; /* packets */
+    bool is_remote;
+    uint64_t sent, received; /* packets that went by MPI */
 };
 
 static struct half *first_of(const struct node *list)
@@ -48,11 +53,19 @@ static void *checked(struct engine *engine, void *memory)
     return memory;
 }
 
+static bool is_sound(const struct engine *engine)
+{
+    return !engine->link->failure && !engine->network->failure;
+}
+
 static struct peer *peer_of(struct engine *engine, int rank)
 {
     struct peer *peer = engine->peers[rank];
     if (!peer && (peer = engine->peers[rank] = checked(engine, calloc(1, sizeof *peer)))) {
-        peer->rank = rank;
+        peer->rank = peer->place = rank;
+        peer->carrier = engine->link->moves->carrier(engine->link, &peer->place);
+        peer->is_remote = peer->carrier == engine->network;
+        list_init(&peer->reading);
         list_init(&peer->outbox);
         list_init(&peer->accepting);
         list_init(&peer->pouring);
@@ -140,7 +153,10 @@ static void match(struct engine *engine, struct half *receive, struct mailbox *o
         return;
     if (packet->type == OFFER) {
         receive->number = packet->value;
-        enqueue(engine, peer, &peer->accepting, receive, OFFERED);
+        receive->address = packet->address;
+        bool reads = peer->carrier->can_read && engine->offered &&
+                     receive->stream.piece.bytes >= READ_FROM;
+        enqueue(engine, peer, reads ? &peer->reading : &peer->accepting, receive, OFFERED);
         return;
     }
     if (receive->stream.piece.bytes)
@@ -188,10 +204,12 @@ static void take(struct engine *engine, struct peer *peer, const struct packet *
     case ACCEPT: {
         struct half *send = (struct half *)(uintptr_t)packet->value;
         peer->offers--;
-        if (packet->flags & IS_UNWANTED)
+        if (packet->flags & NEEDS_NO_STREAM) {
+            engine->offered--;
             complete(engine, sender_of(send), send);
-        else
+        } else {
             enqueue(engine, peer, &peer->pouring, send, STREAMING);
+        }
         return;
     }
     case PART:
@@ -218,21 +236,23 @@ static bool emit(struct engine *engine, struct peer *peer, struct packet packet,
                  const struct note *note, const char *payload)
 {
     packet.source = engine->link->rank;
-    bool is_sent = engine->link->moves->send(engine->link, peer->rank, &packet, note, payload);
-    peer->sent += is_sent;
+    bool is_sent = peer->carrier->moves->send(peer->carrier, peer->place, &packet, note, payload);
+    if (is_sent && peer->is_remote)
+        peer->sent++, engine->packets_sent++;
     return is_sent;
 }
 
 /* Takes the first of the outbox a stage further. */
 static bool send_next(struct engine *engine, struct peer *peer, struct half *send)
 {
-    struct link *link = engine->link;
+    struct link *link = peer->carrier;
     const struct note *note = sender_of(send)->note;
     struct piece payload = send->stream.piece;
-    struct packet packet = {OFFER, send->flags, .tag = send->tag, .value = (uintptr_t)send};
+    struct packet packet = {OFFER, send->flags, .tag = send->tag, .value = (uintptr_t)send,
+                            .address = payload.data};
     size_t cost = cost_of(note, payload.bytes);
     if (send->stage == FLUSHING) {
-        if (!link->moves->is_flushed(link, peer->rank))
+        if (!link->moves->is_flushed(link, peer->place))
             return false;
         complete(engine, sender_of(send), send);
     } else if (send->stage == VOUCHING) {
@@ -253,22 +273,40 @@ static bool send_next(struct engine *engine, struct peer *peer, struct half *sen
         list_remove(&send->node);
         send->stage = OFFERED;
         peer->offers++;
+        engine->offered++;
     }
     return true;
 }
 
 static bool accept_next(struct engine *engine, struct peer *peer, struct half *receive)
 {
-    bool is_unwanted = receiver_of(receive)->message.is_misfit;
-    struct packet packet = {ACCEPT, is_unwanted ? IS_UNWANTED : 0, .value = receive->number};
+    bool is_over = receiver_of(receive)->message.is_misfit || receive->stream.done;
+    struct packet packet = {ACCEPT, is_over ? NEEDS_NO_STREAM : 0, .value = receive->number};
     if (!emit(engine, peer, packet, NULL, NULL))
         return false;
     if (list_is_empty(&peer->draining))
         peer->grace = GRACE_POLLS;
-    if (is_unwanted)
+    if (is_over)
         complete(engine, receiver_of(receive), receive);
     else
         enqueue(engine, peer, &peer->draining, receive, STREAMING);
+    return true;
+}
+
+/* If reading is refused, the payload streams after all. */
+static bool read_next(struct engine *engine, struct peer *peer, struct half *receive)
+{
+    struct link *link = peer->carrier;
+    struct stream *stream = &receive->stream;
+    struct piece part = part_of(stream->piece, stream->done, READ_BYTES);
+    if (link_is_broken(link))
+        return false;
+    bool is_read = link->moves->read(link, peer->place, part, receive->address + stream->done);
+    if (link_is_broken(link)) /* its sender may have reused the buffer */
+        return false;
+    stream->done = is_read ? stream->done + part.bytes : 0;
+    if (!is_read || stream->done == stream->piece.bytes)
+        enqueue(engine, peer, &peer->accepting, receive, OFFERED);
     return true;
 }
 
@@ -283,31 +321,33 @@ static void run_ahead(struct link *link, struct peer *peer, struct node *list, s
         at = at->next;
         struct stream *stream = &OWNER(at, struct half, node)->stream;
         if (stream->piece.bytes && !stream->done && !stream->wave)
-            move(link, peer->rank, stream);
+            move(link, peer->place, stream);
     }
 }
 
 static bool serve(struct engine *engine, struct peer *peer)
 {
-    struct link *link = engine->link;
-    bool moved = false;
-    struct half *half;
+    struct link *link = peer->carrier;
+    struct half *half = first_of(&peer->reading);
+    bool moved = half && read_next(engine, peer, half);
     while ((half = first_of(&peer->accepting)) && accept_next(engine, peer, half))
         moved = true;
     if ((half = first_of(&peer->pouring))) {
         struct stream *stream = &half->stream;
         bool is_over = stream->done == stream->piece.bytes;
-        enum status status = is_over ? FINISHED : link->moves->pour(link, peer->rank, stream);
+        enum status status = is_over ? FINISHED : link->moves->pour(link, peer->place, stream);
         run_ahead(link, peer, &peer->pouring, link->moves->pour);
         moved |= status != BLOCKED;
-        if (status == FINISHED)
+        if (status == FINISHED) {
+            engine->offered--;
             enqueue(engine, peer, &peer->outbox, half, VOUCHING);
+        }
     }
     if (peer->offers && peer->grace) {
         peer->grace--;
         moved = true;
     } else if ((half = first_of(&peer->draining))) {
-        enum status status = link->moves->drain(link, peer->rank, &half->stream);
+        enum status status = link->moves->drain(link, peer->place, &half->stream);
         run_ahead(link, peer, &peer->draining, link->moves->drain);
         moved |= status == MOVED || (status == FINISHED && peer->vouchers);
         if (status == FINISHED && peer->vouchers) {
@@ -315,13 +355,14 @@ static bool serve(struct engine *engine, struct peer *peer)
             complete(engine, receiver_of(half), half);
         }
     }
-    while ((half = first_of(&peer->outbox)) && !link->failure && send_next(engine, peer, half))
+    while ((half = first_of(&peer->outbox)) && is_sound(engine) && send_next(engine, peer, half))
         moved = true;
     bool owes = peer->owed >= engine->credit / 4;
     if (owes && emit(engine, peer, (struct packet){CREDIT, .value = peer->owed}, NULL, NULL))
         peer->owed = owes = 0;
     if (!owes && list_is_empty(&peer->outbox) && list_is_empty(&peer->accepting) &&
-        list_is_empty(&peer->pouring) && list_is_empty(&peer->draining))
+        list_is_empty(&peer->pouring) && list_is_empty(&peer->draining) &&
+        list_is_empty(&peer->reading))
         list_remove(&peer->in_busy);
     return moved;
 }
@@ -334,11 +375,11 @@ bool messages_poll(struct engine *engine)
     /* It stops once all receives are served: a message that is left for a later one is then copied
      * only once. */
     for (int count = 0; count < PACKETS_A_POLL && (engine->messages || !has_asked) &&
-                        !link->failure && (packet = link->moves->peek(link)); count++) {
+                        is_sound(engine) && (packet = link->moves->peek(link)); count++) {
         struct peer *peer = peer_of(engine, packet->source);
         bool is_part = packet->type == PART;
-        if (peer && !is_part)
-            peer->received++;
+        if (peer && peer->is_remote)
+            peer->received++, engine->packets_received++;
         if (peer && !engine->is_stopped)
             take(engine, peer, packet);
         link->moves->consume(link);
@@ -347,7 +388,7 @@ bool messages_poll(struct engine *engine)
             break;
     }
     EACH(at, &engine->busy_peers)
-        moved |= !link->failure && serve(engine, OWNER(at, struct peer, in_busy));
+        moved |= is_sound(engine) && serve(engine, OWNER(at, struct peer, in_busy));
     return moved;
 }
 

@@ -1,6 +1,14 @@
 #include "mpi.h"
 
 struct mpi mpi;
+struct traffic traffic;
+
+/* The hub's lock guards them, so no locked instruction is needed. */
+static void tally(_Atomic uint64_t *count, uint64_t more)
+{
+    atomic_store_explicit(count, atomic_load_explicit(count, memory_order_relaxed) + more,
+                          memory_order_relaxed);
+}
 
 struct status_room {
     alignas(8) char bytes[STATUS_BYTES];
@@ -18,6 +26,8 @@ void mpi_send(const struct address *address, int peer, int tag, struct piece pie
               uintptr_t *request, int *failure)
 {
     *request = 0;
+    tally(&traffic.sends, 1);
+    tally(&traffic.sent_bytes, piece.bytes);
     if (mpi.is_on)
         started(mpi.isend(piece.data, (int)piece.bytes, mpi.byte, address->ranks[peer],
                           address->first_tag + tag, address->comm, request), request, failure);
@@ -27,6 +37,7 @@ static void receive_from(const struct address *address, int source, int tag, str
                          uintptr_t *request, int *failure)
 {
     *request = 0;
+    tally(&traffic.receives, 1);
     started(mpi.is_on ? mpi.irecv(piece.data, (int)piece.bytes, mpi.byte, source,
                                   address->first_tag + tag, address->comm, request) : NO_MEMORY,
             request, failure);

@@ -4,6 +4,7 @@
 #define MPICOLL_MPI_H
 
 #include "link.h"
+#include "summary.h"
 
 extern struct mpi {
     int (*isend)(const void *, int, uintptr_t, int, int, uintptr_t, uintptr_t *);
@@ -17,6 +18,11 @@ extern struct mpi {
     size_t source_at; /* in a status */
     bool is_on;       /* else nothing is sent, and nothing arrives */
 } mpi;
+
+/* What the engines have handed to MPI. */
+extern struct traffic {
+    _Atomic uint64_t sends, receives, sent_bytes;
+} traffic;
 
 enum { STATUS_BYTES = 64 };
 
@@ -72,5 +78,9 @@ void port_take_all(struct port *, struct node *letters);
 
 /* NULL when out of memory. With one rank it needs no MPI. */
 struct link *mpi_link(const struct address *);
+/* A meeting for a caller that posts for several ranks: it fills the summary, and once that has
+ * spread finds all in it. */
+struct summary *mpi_summary(struct link *);
+enum status mpi_spread(struct link *, const struct reducer *fold);
 
 #endif

@@ -7,8 +7,6 @@
 #include "mpi.h"
 
 enum {
-    RIDING_BYTES = 4096 + 128,
-    LONGEST_MESSAGE = 3 * RIDING_BYTES + LONGEST_RIDING_NOTE,
     /* Up to here a round sends a copy, and needs no voucher. */
     COPIED_BYTES = 4096,
     /* Two more copies cost less than an offer and its answer on a network. */
@@ -18,17 +16,6 @@ enum {
     /* MPI may copy a message whole without returning, so this bounds the wait for a signal
      * handler, and keeps counts below 2^31. */
     WAVE_BYTES = 16 << 20,
-};
-
-/* Unless bodies are folded, each has one of these before it, and is padded to their size. */
-struct label {
-    alignas(16) int32_t rank;
-    uint32_t bytes;
-};
-
-struct message {
-    struct signature signature;
-    alignas(16) char body[LONGEST_MESSAGE];
 };
 
 struct transfer {
@@ -44,7 +31,7 @@ struct mpi_link {
 
     struct cube cube;
     int line, bit;
-    struct message *outbox, *inbox;
+    struct summary *outbox, *inbox;
     uintptr_t sending, receiving;
     const struct reducer *fold;
 
@@ -62,20 +49,14 @@ static struct mpi_link *self_of(struct link *link) { return (struct mpi_link *)(
 static char *open_meeting(struct link *link, size_t bytes)
 {
     (void)bytes;
-    return self_of(link)->outbox->body + sizeof(struct label);
+    return summary_first_body(self_of(link)->outbox);
 }
 
 static void post(struct link *link, const struct signature *signature, const struct reducer *fold)
 {
     struct mpi_link *self = self_of(link);
-    struct message *own = self->outbox;
-    uint32_t bytes = signature->body_bytes;
-    own->signature = *signature;
-    own->signature.flags |= fold ? FOLDS : 0;
-    if (bytes) {
-        memcpy(own->body, &(struct label){link->rank, bytes}, sizeof(struct label));
-        own->signature.body_bytes = (uint32_t)(sizeof(struct label) + round_up(bytes, 16));
-    }
+    summary_start(self->outbox, signature, fold);
+    summary_label(self->outbox, link->rank, signature->body_bytes);
     self->fold = fold;
 }
 
@@ -98,29 +79,11 @@ static bool has_swapped(struct mpi_link *self)
            !*failure;
 }
 
-static void merge(struct mpi_link *self, bool is_from_lower)
-{
-    struct message *own = self->outbox, *other = self->inbox;
-    struct signature *all = &own->signature;
-    size_t bytes = other->signature.body_bytes;
-    signature_merge(all, &other->signature);
-    if (!(all->flags & FOLDS) && all->body_bytes + bytes > LONGEST_MESSAGE)
-        all->flags |= FAULTY;
-    if (all->flags & (FAULTY | IN_PYTHON)) {
-        all->body_bytes = 0;
-    } else if (self->fold) {
-        /* In rank order on both sides, for the same bits. */
-        char *mine = own->body + sizeof(struct label), *theirs = other->body + sizeof(struct label);
-        self->fold->combine(mine, is_from_lower ? theirs : mine, is_from_lower ? mine : theirs,
-                            ((struct label *)(void *)own->body)->bytes);
-    } else {
-        memcpy(own->body + all->body_bytes, other->body, bytes);
-        all->body_bytes += (uint32_t)bytes;
-    }
-}
+struct summary *mpi_summary(struct link *link) { return self_of(link)->outbox; }
 
-static enum status double_recursively(struct mpi_link *self)
+enum status mpi_spread(struct link *link, const struct reducer *fold)
 {
+    struct mpi_link *self = self_of(link);
     const struct cube *cube = &self->cube;
     BEGIN(self->line);
     if (cube->host >= 0) {
@@ -133,12 +96,12 @@ static enum status double_recursively(struct mpi_link *self)
     if (cube->guest >= 0) {
         swap(self, cube->guest, false, true);
         AWAIT(has_swapped(self));
-        merge(self, false);
+        summary_merge(self->outbox, fold, self->inbox, false);
     }
     for (self->bit = 1; self->bit < cube->corners; self->bit *= 2) {
         swap(self, cube_rank_at(cube, cube->corner ^ self->bit), true, true);
         AWAIT(has_swapped(self));
-        merge(self, cube->corner & self->bit);
+        summary_merge(self->outbox, fold, self->inbox, cube->corner & self->bit);
     }
     if (cube->guest >= 0) {
         swap(self, cube->guest, true, false);
@@ -150,14 +113,10 @@ static enum status double_recursively(struct mpi_link *self)
 static bool has_met(struct link *link, struct signature *all)
 {
     struct mpi_link *self = self_of(link);
-    if (double_recursively(self) != FINISHED)
+    if (mpi_spread(link, self->fold) != FINISHED)
         return false;
     *all = self->outbox->signature;
-    for (size_t at = 0; at < all->body_bytes;) {
-        const struct label *label = (const void *)(self->outbox->body + at);
-        self->places[all->flags & FOLDS ? 0 : label->rank] = (const char *)(label + 1);
-        at += sizeof *label + round_up(label->bytes, 16);
-    }
+    index_bodies(self->outbox->bodies, all->body_bytes, all->flags, self->places);
     return true;
 }
 
@@ -358,6 +317,7 @@ static void destroy(struct link *link)
 static const struct moves MOVES = {
     open_meeting, post, has_met, place_of,
     chunk_for, open_round, expect, put, close_round, has_arrived, place_of,
+    NULL, carries_itself,
     send, is_flushed, peek, consume,
     pour, drain,
     abandon, destroy,
@@ -365,13 +325,13 @@ static const struct moves MOVES = {
 
 struct link *mpi_link(const struct address *address)
 {
-    size_t size = (size_t)address->size, share = round_down(RIDING_BYTES / size, 16);
+    size_t size = (size_t)address->size, share = round_down(SUMMARY_BYTES / size, 16);
     struct mpi_link *self = calloc(1, sizeof *self + size * sizeof *self->places);
     if (!self)
         return NULL;
-    self->link = (struct link){&MOVES, address->rank, address->size, .sole_body = RIDING_BYTES,
+    self->link = (struct link){&MOVES, address->rank, address->size, .sole_body = SUMMARY_BYTES,
                                .each_body = share - smaller(share, sizeof(struct label)),
-                               .eager_bytes = EAGER_BYTES};
+                               .swap_bytes = WAVE_BYTES, .eager_bytes = EAGER_BYTES};
     self->address = address;
     self->cube = cube_of(address->rank, address->size, 0);
     port_open(&self->port, address, PACKET_TAG);

@@ -5,7 +5,11 @@
  * Packets go to the receiver's inbox: a ring of cells, and one of bytes for what a cell cannot
  * hold. A sender reserves its place in both at once. So the segment grows in step with the
  * ranks. */
+#define _GNU_SOURCE
 #include "shm.h"
+
+#include <sys/uio.h>
+#include <unistd.h>
 
 #include "copy.h"
 
@@ -59,7 +63,14 @@ struct segment {
     struct post posts[][2];
 };
 
+/* The mark shows that the process id means the rank: in another namespace, or later, it may not. */
+struct identity {
+    pid_t process;
+    uint64_t mark, *mark_address;
+};
+
 struct part {
+    alignas(128) struct identity identity;
     alignas(128) char slots[2][SLOT_STRIDE];
     struct inbox inbox;
 };
@@ -74,8 +85,18 @@ struct shm {
     bool is_written;
     struct courier courier;
     uint32_t cells_read, lines_read;
+    int source;
+    uint64_t mark;
     uint64_t consumed[]; /* by each peer, when last looked at */
 };
+
+/* ThreadSanitizer knows no fences, and sees no reading by the kernel. */
+static void full_fence(void)
+{
+#ifndef __SANITIZE_THREAD__
+    atomic_thread_fence(memory_order_seq_cst);
+#endif
+}
 
 static struct shm *shm_of(const struct link *link) { return (struct shm *)(uintptr_t)link; }
 
@@ -163,17 +184,27 @@ static bool has_met(struct link *link, struct signature *all)
     return true;
 }
 
+size_t shm_body_bytes(const struct link *link, int rank)
+{
+    return post_of(shm_of(link), rank)->body_bytes;
+}
+
 static const char *body_of(struct link *link, int rank)
 {
-    return body_at(shm_of(link), rank, post_of(shm_of(link), rank)->body_bytes);
+    return body_at(shm_of(link), rank, shm_body_bytes(link, rank));
+}
+
+size_t shm_chunk(int size, size_t longest, bool per_peer, bool is_rooted)
+{
+    size_t chunk = is_rooted ? smaller(larger(longest / 4, LEAST_CHUNK), MOST_CHUNK) : MOST_CHUNK;
+    if (per_peer)
+        chunk = smaller(chunk, SLOT_BYTES / (size_t)size);
+    return smaller(round_down(chunk, LINE), round_up(longest, LINE));
 }
 
 static size_t chunk_for(struct link *link, size_t longest, bool per_peer, bool is_rooted)
 {
-    size_t chunk = is_rooted ? smaller(larger(longest / 4, LEAST_CHUNK), MOST_CHUNK) : MOST_CHUNK;
-    if (per_peer)
-        chunk = smaller(chunk, SLOT_BYTES / (size_t)link->size);
-    return smaller(round_down(chunk, LINE), round_up(longest, LINE));
+    return shm_chunk(link->size, longest, per_peer, is_rooted);
 }
 
 static void open_round(struct link *link, size_t chunk, bool per_peer, bool in_place)
@@ -206,6 +237,26 @@ static const char *landed_from(struct link *link, int peer)
 {
     struct shm *shm = shm_of(link);
     return slot_of(shm, peer) + shm->place + (size_t)link->rank * shm->stride;
+}
+
+static bool read_from(struct link *link, int peer, struct piece piece, const char *address)
+{
+    const struct identity *owner = &shm_of(link)->parts[peer].identity;
+    uint64_t mark = 0;
+    struct iovec here[] = {{piece.data, piece.bytes}, {&mark, sizeof mark}};
+    struct iovec there[] = {{(void *)(uintptr_t)address, piece.bytes},
+                            {owner->mark_address, sizeof mark}};
+    ssize_t bytes = process_vm_readv(owner->process, here, 2, there, 2, 0);
+    full_fence(); /* before the look at whether its owner has given up */
+    return bytes == (ssize_t)(piece.bytes + sizeof mark) && mark == owner->mark;
+}
+
+bool shm_tries_reading(struct link *link)
+{
+    for (int peer = 0; peer < link->size; peer++)
+        if (peer != link->rank && !read_from(link, peer, (struct piece){NULL, 0}, NULL))
+            return false;
+    return true;
 }
 
 static uint64_t place_of(uint32_t cells, uint32_t lines) { return (uint64_t)cells << 32 | lines; }
@@ -293,7 +344,8 @@ static enum status pour(struct link *link, int peer, struct stream *stream)
     size_t most =
         smaller(larger(round_down(stream->piece.bytes / 8, LINE), LEAST_CHUNK), MOST_PART);
     struct piece part = part_of(stream->piece, stream->done, most);
-    struct packet packet = {PART, .source = link->rank, .payload_bytes = (uint32_t)part.bytes};
+    struct packet packet = {PART, .source = shm_of(link)->source,
+                            .payload_bytes = (uint32_t)part.bytes};
     if (!send(link, peer, &packet, NULL, part.data))
         return BLOCKED;
     stream->done += part.bytes;
@@ -313,12 +365,13 @@ static void destroy(struct link *link) { free(link); }
 static const struct moves MOVES = {
     open_meeting, post, has_met, body_of,
     chunk_for, open_round, expect, put, publish, has_arrived, landed_from,
+    read_from, carries_itself,
     send, is_flushed, peek, consume,
     pour, drain,
     abandon, destroy,
 };
 
-struct link *shm_link(void *segment, int rank, int size)
+struct link *shm_link(void *segment, int rank, int size, int source)
 {
     struct shm *shm = calloc(1, sizeof *shm + (size_t)size * sizeof *shm->consumed);
     if (!shm)
@@ -326,13 +379,17 @@ struct link *shm_link(void *segment, int rank, int size)
     shm->segment = segment;
     shm->parts = (void *)((char *)segment + shm_offset(0, size));
     shm->arrived = size;
+    shm->source = source;
+    shm->mark = nonzero(mix((uint64_t)now_ns(), (uint64_t)source));
+    shm->parts[rank].identity = (struct identity){getpid(), shm->mark, &shm->mark};
     shm->link = (struct link){&MOVES, rank, size, .is_flat = true, .sole_body = RIDING_BYTES,
-                              .each_body = RIDING_BYTES, .eager_bytes = EAGER_BYTES,
-                              .broken = &shm->segment->broken};
+                              .each_body = RIDING_BYTES, .swap_bytes = MOST_CHUNK,
+                              .eager_bytes = EAGER_BYTES, .broken = &shm->segment->broken};
     return &shm->link;
 }
 
 void shm_break(struct link *link)
 {
     atomic_store_explicit(&shm_of(link)->segment->broken, 1, memory_order_release);
+    full_fence(); /* before the program reuses what a peer may be reading */
 }

@@ -3,6 +3,7 @@
 #ifndef MPICOLL_STEP_H
 #define MPICOLL_STEP_H
 
+#include "copy.h"
 #include "cube.h"
 #include "link.h"
 
@@ -28,11 +29,12 @@ struct step {
 /* A group runs one step at a time. This is where its algorithm has got to. */
 struct cursor {
     int line, swap_line, bit;
+    bool has_failed; /* to read */
     size_t at, chunk, swapped;
     struct cube cube;
     size_t bounds[32][2]; /* of the part that this rank keeps, at each level */
     char *partial, *totals;
-    struct piece scratch;
+    struct piece scratch, out, in;
     const char **inputs; /* room for a pointer to each rank's */
 };
 
@@ -92,14 +94,31 @@ static inline size_t chunk_of(struct link *link, const struct step *step)
     return link->moves->chunk_for(link, step->longest, scatters(step->movement), is_rooted);
 }
 
+/* 16-bit floats travel and accumulate as float32. */
+static inline size_t widening(const struct step *step) { return step->reducer.widen ? 2 : 1; }
+
+static inline void store_totals(const struct step *step, size_t at, size_t bytes, const char *totals)
+{
+    if (step->reducer.narrow)
+        step->reducer.narrow(step->target + at, totals, bytes);
+    else if (totals != step->target + at)
+        copy_cached(step->target + at, totals, bytes);
+}
+
 /* NULL, with the link failed, when out of memory. */
 char *cursor_scratch(struct cursor *, struct link *, size_t bytes);
 
 typedef enum status algorithm(struct link *, const struct step *, struct cursor *);
 
 /* direct.c: every rank hears from each that it needs. */
-algorithm exchange, reduce_directly, reduce_in_slices;
+algorithm exchange, exchange_by_reading, reduce_directly, reduce_in_slices;
 /* doubling.c: log N rounds between pairs, for links that are not flat. */
-algorithm reduce_by_halving, scan_by_doubling, allgather_by_doubling, broadcast_down_tree;
+algorithm reduce_by_halving, scan_by_doubling, allgather_by_doubling, exchange_by_relay,
+    broadcast_down_tree;
+/* two_levels.c: for a cluster. */
+algorithm exchange_by_nodes, pipeline_by_nodes;
+
+/* route.c */
+algorithm *algorithm_for(const struct link *, const struct step *);
 
 #endif

@@ -20,7 +20,7 @@ enum state { RUNNING, HELD, ENDED };
 enum { ANY_PEER = -1, NO_PEER = -2 };
 
 /* Of a message. */
-enum { IS_OBJECT = 1, IS_ENVELOPE = 2 /* it tells Python of a GPU array */, IS_UNWANTED = 4 };
+enum { IS_OBJECT = 1, IS_ENVELOPE = 2 /* it tells Python of a GPU array */, NEEDS_NO_STREAM = 4 };
 
 enum stage { ABSENT, WAITING, OFFERED, STREAMING, VOUCHING, FLUSHING, COMPLETE };
 
@@ -33,6 +33,7 @@ struct half {
     /* Of a send, its place among those with its peer and tag. Of a receive, its place among all
      * receives; and once it has matched an offer, the sender's token. */
     uint64_t number;
+    const char *address; /* of the payload that was offered */
     struct stream stream;
 };
 
@@ -62,6 +63,7 @@ struct work {
     bool lacks_memory;
     bool owns_target; /* the engine allocates the result, once it knows the size */
     bool has_out;
+    bool keeps;       /* it has `kept` */
     _Atomic bool is_urgent; /* Python has to hear at once that it has ended */
     uint16_t met;           /* the flags of all ranks, at its last meeting */
     int holds;              /* MPI's requests on its buffers, after a failure */
@@ -73,7 +75,7 @@ struct work {
     const struct note *note;
     struct note *learned; /* the sender's, where this rank could not know it or had it wrong */
     char *copy;           /* of an input that the result would overwrite too early */
-    char *kept[2];        /* the engine's buffers, taken over while MPI holds them */
+    char *kept[3];        /* the engine's buffers, taken over while MPI holds them */
 
     union {
         struct {

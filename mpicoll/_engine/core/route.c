@@ -1,0 +1,64 @@
+/* Which algorithm carries a step. It depends only on what the ranks have agreed. */
+#include "cluster.h"
+
+enum {
+    /* Up to this many ranks, sending to each directly beats trees. */
+    DIRECT_RANKS = 3,
+    /* Among more ranks than this, pieces up to this size cost less to relay than to send singly. */
+    RELAY_RANKS = 8,
+    RELAY_BYTES = 256,
+    /* From this size of a piece, reading it from its owner beats two copies. */
+    READ_FROM = 512 << 10,
+};
+
+/* Two copies overlap unless a rank has to make both, or one for each of its peers. */
+static bool is_better_read(const struct link *link, const struct step *step)
+{
+    enum movement movement = step->movement;
+    return link->can_read && step->longest >= READ_FROM &&
+           (movement == ALLTOALL || (link->size == 2 ? movement == ALLGATHER : movement == SCATTER));
+}
+
+static algorithm *within_node(const struct link *link, const struct step *step)
+{
+    if (!is_reduction(step->movement))
+        return is_better_read(link, step) ? exchange_by_reading : exchange;
+    return step->movement == REDUCE_SCATTER || link->size <= 2 ? reduce_directly : reduce_in_slices;
+}
+
+static algorithm *over_network(const struct link *link, const struct step *step)
+{
+    switch (step->movement) {
+    case ALLREDUCE:
+    case REDUCE:
+        return reduce_by_halving;
+    case SCAN:
+    case EXSCAN:
+        return scan_by_doubling;
+    case REDUCE_SCATTER:
+        return reduce_directly;
+    case BROADCAST:
+        return link->size > DIRECT_RANKS ? broadcast_down_tree : exchange;
+    case ALLGATHER:
+        return link->size > DIRECT_RANKS ? allgather_by_doubling : exchange;
+    default:
+        return exchange;
+    }
+}
+
+algorithm *algorithm_for(const struct link *link, const struct step *step)
+{
+    enum movement movement = step->movement;
+    bool is_exchange = movement == GATHER || movement == SCATTER || movement == ALLTOALL;
+    bool is_tiny = link->size > RELAY_RANKS && step->longest <= RELAY_BYTES;
+    if (link->is_flat || link->size == 1)
+        return within_node(link, step);
+    if (is_tiny && (is_exchange || (movement == REDUCE_SCATTER && !link->has_nodes)))
+        return exchange_by_relay;
+    if (!link->has_nodes)
+        return over_network(link, step);
+    /* Else to fold a node's ranks first would change their order. */
+    if (is_scan(movement) && !cluster_of(link)->placement.is_in_blocks)
+        return scan_by_doubling;
+    return is_exchange ? exchange_by_nodes : pipeline_by_nodes;
+}
