@@ -11,6 +11,8 @@
 /* glibc's memcpy turns to `rep movsb` from about here, which on AMD processors is ten times slower
  * when the buffers are nearly a whole number of pages apart, as large arrays tend to be. */
 enum { OWN_LOOP_FROM = 2048 };
+/* The processor's own prefetch stops at the end of each page. */
+enum { AHEAD = 2048 };
 
 __attribute__((target("avx2"), always_inline)) static inline void
 copy_lines(char *to, const char *from, size_t bytes, bool streaming)
@@ -19,6 +21,10 @@ copy_lines(char *to, const char *from, size_t bytes, bool streaming)
     memcpy(to, from, 64);
     for (; at + 128 <= bytes; at += 128) {
         __m256i vectors[4];
+        if (at + AHEAD + 128 <= bytes) {
+            __builtin_prefetch(from + at + AHEAD);
+            __builtin_prefetch(from + at + AHEAD + 64);
+        }
         for (int k = 0; k < 4; k++)
             vectors[k] = _mm256_loadu_si256((const __m256i *)(from + at) + k);
         for (int k = 0; k < 4; k++) {

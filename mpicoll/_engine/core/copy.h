@@ -10,6 +10,12 @@ void copy_cached(char *to, const char *from, size_t bytes);
 /* For a target too large to stay in the cache: writes past it, without first reading the target. */
 void copy_streaming(char *to, const char *from, size_t bytes);
 
+/* Past the cache, if the whole result would not stay there anyway. */
+static inline void copy_into_result(size_t whole_bytes, char *to, const char *from, size_t bytes)
+{
+    (whole_bytes >= 8 << 20 ? copy_streaming : copy_cached)(to, from, bytes);
+}
+
 /* Lines that a core under the same last-level cache will read are best left in the cache. For a
  * core on another die or socket, going through memory is up to three times faster. Ranks move, and
  * virtual machines hide their layout, so a courier times both ways now and then. */

@@ -1,9 +1,6 @@
 #include "copy.h"
 #include "step.h"
 
-/* A result of this many bytes would not stay in the cache anyway. */
-enum { STREAM_FROM = 8 * 1024 * 1024 };
-
 /* Peers are taken from the one after this rank, so that all do not turn to rank 0 first. */
 #define EACH_PEER(peer, link)                                                                    \
     for (int peer = (link)->rank; (peer = peer + 1 == (link)->size ? 0 : peer + 1) != (link)->rank;)
@@ -25,7 +22,7 @@ static void deliver(const struct link *link, const struct step *step, struct pie
 {
     size_t result_bytes = step->longest * (gathers(step->movement) ? (size_t)link->size : 1);
     if (to.bytes && to.data != from)
-        (result_bytes >= STREAM_FROM ? copy_streaming : copy_cached)(to.data, from, to.bytes);
+        copy_into_result(result_bytes, to.data, from, to.bytes);
 }
 
 /* Sends the next chunk of each piece. With `in_view`, what comes is left where it lands. */

@@ -17,7 +17,7 @@ enum {
      * time, each gives the other this many polls to accept before it starts to drain. */
     GRACE_POLLS = 32,
     /* From here, reading beats a stream if this rank has its own to pour. */
-    READ_FROM = 256 << 10,
+    READ_FROM = 128 << 10,
 };
 
 struct peer {
@@ -217,8 +217,8 @@ static void take(struct engine *engine, struct peer *peer, const struct packet *
         EACH(at, &peer->draining) {
             struct stream *stream = &OWNER(at, struct half, node)->stream;
             if (stream->done < stream->piece.bytes) {
-                copy_cached(stream->piece.data + stream->done, (const char *)(packet + 1),
-                            packet->payload_bytes);
+                copy_into_result(stream->piece.bytes, stream->piece.data + stream->done,
+                                 (const char *)(packet + 1), packet->payload_bytes);
                 stream->done += packet->payload_bytes;
                 break;
             }

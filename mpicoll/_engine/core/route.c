@@ -7,16 +7,16 @@ enum {
     /* Among more ranks than this, pieces up to this size cost less to relay than to send singly. */
     RELAY_RANKS = 8,
     RELAY_BYTES = 256,
-    /* From this size of a piece, reading it from its owner beats two copies. */
-    READ_FROM = 512 << 10,
+    /* Two copies are faster while they stay in the cache, or if two ranks make one each at the same
+     * time. That leaves an alltoall of at least this size in all, and in each piece. */
+    READ_FROM = 16 << 20,
+    LEAST_READ = 256 << 10,
 };
 
-/* Two copies overlap unless a rank has to make both, or one for each of its peers. */
 static bool is_better_read(const struct link *link, const struct step *step)
 {
-    enum movement movement = step->movement;
-    return link->can_read && step->longest >= READ_FROM &&
-           (movement == ALLTOALL || (link->size == 2 ? movement == ALLGATHER : movement == SCATTER));
+    return link->can_read && step->movement == ALLTOALL && step->longest >= LEAST_READ &&
+           step->longest * (size_t)link->size >= READ_FROM;
 }
 
 static algorithm *within_node(const struct link *link, const struct step *step)

@@ -364,7 +364,7 @@ static void unpack(const struct cluster *self, const struct step *step, const st
         for (int node = 0; node < self->placement.nodes; node++) {
             struct piece part = part_on(self, step, chunk, rail, node);
             if (part.bytes)
-                copy_cached(part.data, at, part.bytes);
+                copy_into_result(step->longest * (size_t)self->link.size, part.data, at, part.bytes);
             at += part.bytes;
         }
     }
