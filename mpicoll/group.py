@@ -42,6 +42,7 @@ from mpicoll._engine.call import (
     Kind,
     Source,
 )
+from mpicoll._engine.frameless import frameless
 from mpicoll._faults.cause import Cause
 from mpicoll._launch.signals import stop_was_requested, warn_once_if_unwatched
 from mpicoll._trace.history import CallRecord
@@ -250,6 +251,7 @@ class Group(ABC):
 
     # Reductions
 
+    @frameless
     def allreduce(self, x: A | Values, *, op: Op = "sum", out: Any = None) -> A:
         """S -> S: the ranks' arrays combined, with the same bits on every rank.
 
@@ -257,6 +259,7 @@ class Group(ABC):
         """
         return self._run(ALLREDUCE, x, out, op)
 
+    @frameless
     def reduce(self, x: A | Values, *, op: Op = "sum", root: int = 0, out: Any = None) -> A | None:
         """S -> S: the ranks' arrays combined on the root, None elsewhere.
 
@@ -264,6 +267,7 @@ class Group(ABC):
         """
         return self._run(REDUCE, x, out, op, root)
 
+    @frameless
     def scan(self, x: A | Values, *, op: Op = "sum", out: Any = None) -> A:
         """S -> S: the arrays of ranks 0 to this one, combined.
 
@@ -271,6 +275,7 @@ class Group(ABC):
         """
         return self._run(SCAN, x, out, op)
 
+    @frameless
     def exscan(self, x: A | Values, *, op: Op = "sum", out: Any = None) -> A | None:
         """S -> S: the arrays of the ranks before this one, combined. None on rank 0.
 
@@ -278,6 +283,7 @@ class Group(ABC):
         """
         return self._run(EXSCAN, x, out, op)
 
+    @frameless
     def reduce_scatter(self, x: A | Values, *, op: Op = "sum", out: Any = None) -> A:
         """(N, *S) -> S: rank r gets every rank's `x[r]`, combined.
 
@@ -285,6 +291,7 @@ class Group(ABC):
         """
         return self._run(REDUCE_SCATTER, x, out, op)
 
+    @frameless
     def allreduce_many(self, arrays: Any, *, op: Op = "sum", out: Any = None) -> Any:
         """A list or dict of arrays of any dtypes and shapes -> the same, each as `allreduce`.
 
@@ -294,6 +301,7 @@ class Group(ABC):
 
     # Moves
 
+    @frameless
     def broadcast(self, x: A | Values | None = None, *, root: int = 0, out: Any = None) -> A:
         """S on the root -> S. Elsewhere `x` is only compared: pass `out=x` to fill it.
 
@@ -301,6 +309,7 @@ class Group(ABC):
         """
         return self._run(BROADCAST, x, out, None, root)
 
+    @frameless
     def broadcast_many(self, arrays: Any = None, *, root: int = 0, out: Any = None) -> Any:
         """A list or dict of arrays on the root -> the same, each as `broadcast`.
 
@@ -308,6 +317,7 @@ class Group(ABC):
         """
         return self._run(BROADCAST_MANY, arrays, out, None, root)
 
+    @frameless
     def gather(self, x: A | Values, *, root: int = 0, out: Any = None) -> A | None:
         """S -> (N, *S) on the root, None elsewhere.
 
@@ -315,6 +325,7 @@ class Group(ABC):
         """
         return self._run(GATHER, x, out, None, root)
 
+    @frameless
     def allgather(self, x: A | Values, *, out: Any = None) -> A:
         """S -> (N, *S): the ranks' arrays, stacked.
 
@@ -322,6 +333,7 @@ class Group(ABC):
         """
         return self._run(ALLGATHER, x, out)
 
+    @frameless
     def scatter(self, x: A | Values | None = None, *, root: int = 0, out: Any = None) -> A:
         """(N, *S) on the root -> S. Elsewhere `x` is not read.
 
@@ -329,6 +341,7 @@ class Group(ABC):
         """
         return self._run(SCATTER, x, out, None, root)
 
+    @frameless
     def alltoall(self, x: A | Values, *, out: Any = None) -> A:
         """(N, *S) -> (N, *S): piece r of the result is rank r's piece for this rank.
 
@@ -336,12 +349,13 @@ class Group(ABC):
         """
         return self._run(ALLTOALL, x, out)
 
+    @frameless
     def barrier(self) -> None:
         """Ends once every rank has called it.
 
         Ranks agree on the call and the label, as in every collective.
         """
-        self._run(BARRIER)
+        return self._run(BARRIER)
 
     # Uneven pieces
 
@@ -356,6 +370,7 @@ class Group(ABC):
     ) -> A | None: ...
     @overload
     def gatherv(self, x: Any, *, root: int = 0, out: Any = None, return_counts: bool) -> Any: ...
+    @frameless
     def gatherv(
         self, x: Any, *, root: int = 0, out: Any = None, return_counts: bool = False
     ) -> Any:
@@ -371,6 +386,7 @@ class Group(ABC):
     ) -> A: ...
     @overload
     def allgatherv(self, x: Any, *, out: Any = None, return_counts: bool) -> Any: ...
+    @frameless
     def allgatherv(self, x: Any, *, out: Any = None, return_counts: bool = False) -> Any:
         """(k, *S), k by rank -> all joined along axis 0.
 
@@ -378,6 +394,7 @@ class Group(ABC):
         """
         return self._run(ALLGATHERV, x, out, None, 0, None, None, None, 0, return_counts)
 
+    @frameless
     def scatterv(
         self, x: A | Values | None = None, *, root: int = 0, counts: Any = None, out: Any = None
     ) -> A:
@@ -387,6 +404,7 @@ class Group(ABC):
         """
         return self._run(SCATTERV, x, out, None, root, counts)
 
+    @frameless
     def alltoallv(self, pieces: Sequence[A | Values] | A, *, out: Any = None) -> list[A]:
         """N arrays (k, *S), one for each rank -> a list of N arrays, one from each rank.
 
@@ -424,12 +442,13 @@ class Group(ABC):
 
     # Point to point
 
+    @frameless
     def send(self, x: Any, dst: int, *, tag: int = 0) -> None:
         """Sends an array with its dtype and shape. It may wait for the receive.
 
         Messages keep their order for each destination and tag.
         """
-        self._run(SEND, x, None, None, 0, None, dst, None, tag)
+        return self._run(SEND, x, None, None, 0, None, dst, None, tag)
 
     @overload
     def recv(
@@ -444,6 +463,7 @@ class Group(ABC):
     def recv(
         self, src: int | Source, *, tag: int = 0, out: Any = None, return_source: bool
     ) -> Any: ...
+    @frameless
     def recv(
         self, src: int | Source, *, tag: int = 0, out: Any = None, return_source: bool = False
     ) -> Any:
@@ -453,6 +473,7 @@ class Group(ABC):
         """
         return self._run(RECV, None, out, None, 0, None, None, src, tag, return_source)
 
+    @frameless
     def sendrecv(
         self,
         x: A | Values | None,
@@ -470,32 +491,39 @@ class Group(ABC):
 
     # Anything that pickles
 
+    @frameless
     def broadcast_object(self, obj: Any = None, *, root: int = 0) -> Any:
         """The root's object. Ranks agree on root."""
         return self._run(BROADCAST_OBJECT, obj, None, None, root)
 
+    @frameless
     def gather_object(self, obj: Any, *, root: int = 0) -> Any:
         """A list of the objects by rank on the root, None elsewhere. Ranks agree on root."""
         return self._run(GATHER_OBJECT, obj, None, None, root)
 
+    @frameless
     def allgather_object(self, obj: Any) -> list[Any]:
         """A list of the objects by rank. They may be of any types."""
         return self._run(ALLGATHER_OBJECT, obj)
 
+    @frameless
     def scatter_object(self, obj: Sequence[Any] | None = None, *, root: int = 0) -> Any:
         """This rank's item of the root's N objects. Ranks agree on root."""
         return self._run(SCATTER_OBJECT, obj, None, None, root)
 
+    @frameless
     def send_object(self, obj: Any, dst: int, *, tag: int = 0) -> None:
         """Sends an object, which only `recv_object` takes. It may wait for the receive."""
-        self._run(SEND_OBJECT, obj, None, None, 0, None, dst, None, tag)
+        return self._run(SEND_OBJECT, obj, None, None, 0, None, dst, None, tag)
 
+    @frameless
     def recv_object(self, src: int | Source, *, tag: int = 0, return_source: bool = False) -> Any:
         """The next object from `src` with this tag; with `return_source`, also its sender."""
         return self._run(RECV_OBJECT, None, None, None, 0, None, None, src, tag, return_source)
 
     # Nonblocking twins
 
+    @frameless
     def iallreduce(self, x: A | Values, *, op: Op = "sum", out: Any = None) -> Work[A]:
         """S -> S: the ranks' arrays combined, with the same bits on every rank.
 
@@ -506,6 +534,7 @@ class Group(ABC):
         """
         return self._submit(ALLREDUCE, x, out, op)
 
+    @frameless
     def ireduce(
         self, x: A | Values, *, op: Op = "sum", root: int = 0, out: Any = None
     ) -> Work[A | None]:
@@ -518,6 +547,7 @@ class Group(ABC):
         """
         return self._submit(REDUCE, x, out, op, root)
 
+    @frameless
     def iscan(self, x: A | Values, *, op: Op = "sum", out: Any = None) -> Work[A]:
         """S -> S: the arrays of ranks 0 to this one, combined.
 
@@ -528,6 +558,7 @@ class Group(ABC):
         """
         return self._submit(SCAN, x, out, op)
 
+    @frameless
     def iexscan(self, x: A | Values, *, op: Op = "sum", out: Any = None) -> Work[A | None]:
         """S -> S: the arrays of the ranks before this one, combined. None on rank 0.
 
@@ -538,6 +569,7 @@ class Group(ABC):
         """
         return self._submit(EXSCAN, x, out, op)
 
+    @frameless
     def ireduce_scatter(self, x: A | Values, *, op: Op = "sum", out: Any = None) -> Work[A]:
         """(N, *S) -> S: rank r gets every rank's `x[r]`, combined.
 
@@ -548,6 +580,7 @@ class Group(ABC):
         """
         return self._submit(REDUCE_SCATTER, x, out, op)
 
+    @frameless
     def iallreduce_many(self, arrays: Any, *, op: Op = "sum", out: Any = None) -> Work[Any]:
         """A list or dict of arrays of any dtypes and shapes -> the same, each as `allreduce`.
 
@@ -558,6 +591,7 @@ class Group(ABC):
         """
         return self._submit(ALLREDUCE_MANY, arrays, out, op)
 
+    @frameless
     def ibroadcast(self, x: A | Values | None = None, *, root: int = 0, out: Any = None) -> Work[A]:
         """S on the root -> S. Elsewhere `x` is only compared: pass `out=x` to fill it.
 
@@ -568,6 +602,7 @@ class Group(ABC):
         """
         return self._submit(BROADCAST, x, out, None, root)
 
+    @frameless
     def ibroadcast_many(self, arrays: Any = None, *, root: int = 0, out: Any = None) -> Work[Any]:
         """A list or dict of arrays on the root -> the same, each as `broadcast`.
 
@@ -578,6 +613,7 @@ class Group(ABC):
         """
         return self._submit(BROADCAST_MANY, arrays, out, None, root)
 
+    @frameless
     def igather(self, x: A | Values, *, root: int = 0, out: Any = None) -> Work[A | None]:
         """S -> (N, *S) on the root, None elsewhere.
 
@@ -588,6 +624,7 @@ class Group(ABC):
         """
         return self._submit(GATHER, x, out, None, root)
 
+    @frameless
     def iallgather(self, x: A | Values, *, out: Any = None) -> Work[A]:
         """S -> (N, *S): the ranks' arrays, stacked.
 
@@ -598,6 +635,7 @@ class Group(ABC):
         """
         return self._submit(ALLGATHER, x, out)
 
+    @frameless
     def iscatter(self, x: A | Values | None = None, *, root: int = 0, out: Any = None) -> Work[A]:
         """(N, *S) on the root -> S. Elsewhere `x` is not read.
 
@@ -608,6 +646,7 @@ class Group(ABC):
         """
         return self._submit(SCATTER, x, out, None, root)
 
+    @frameless
     def ialltoall(self, x: A | Values, *, out: Any = None) -> Work[A]:
         """(N, *S) -> (N, *S): piece r of the result is rank r's piece for this rank.
 
@@ -618,6 +657,7 @@ class Group(ABC):
         """
         return self._submit(ALLTOALL, x, out)
 
+    @frameless
     def ibarrier(self) -> Work[None]:
         """Ends once every rank has called it.
 
@@ -640,6 +680,7 @@ class Group(ABC):
     def igatherv(
         self, x: Any, *, root: int = 0, out: Any = None, return_counts: bool
     ) -> Work[Any]: ...
+    @frameless
     def igatherv(
         self, x: Any, *, root: int = 0, out: Any = None, return_counts: bool = False
     ) -> Work[Any]:
@@ -658,6 +699,7 @@ class Group(ABC):
     ) -> Work[A]: ...
     @overload
     def iallgatherv(self, x: Any, *, out: Any = None, return_counts: bool) -> Work[Any]: ...
+    @frameless
     def iallgatherv(self, x: Any, *, out: Any = None, return_counts: bool = False) -> Work[Any]:
         """(k, *S), k by rank -> all joined along axis 0.
 
@@ -668,6 +710,7 @@ class Group(ABC):
         """
         return self._submit(ALLGATHERV, x, out, None, 0, None, None, None, 0, return_counts)
 
+    @frameless
     def iscatterv(
         self, x: A | Values | None = None, *, root: int = 0, counts: Any = None, out: Any = None
     ) -> Work[A]:
@@ -680,6 +723,7 @@ class Group(ABC):
         """
         return self._submit(SCATTERV, x, out, None, root, counts)
 
+    @frameless
     def ialltoallv(self, pieces: Sequence[A | Values] | A, *, out: Any = None) -> Work[list[A]]:
         """N arrays (k, *S), one for each rank -> a list of N arrays, one from each rank.
 
@@ -690,6 +734,7 @@ class Group(ABC):
         """
         return self._submit(ALLTOALLV, pieces, out)
 
+    @frameless
     def isend(self, x: Any, dst: int, *, tag: int = 0) -> Work[None]:
         """Sends an array with its dtype and shape. It may wait for the receive.
 
@@ -713,6 +758,7 @@ class Group(ABC):
     def irecv(
         self, src: int | Source, *, tag: int = 0, out: Any = None, return_source: bool
     ) -> Work[Any]: ...
+    @frameless
     def irecv(
         self, src: int | Source, *, tag: int = 0, out: Any = None, return_source: bool = False
     ) -> Work[Any]:
@@ -725,6 +771,7 @@ class Group(ABC):
         """
         return self._submit(RECV, None, out, None, 0, None, None, src, tag, return_source)
 
+    @frameless
     def isendrecv(
         self,
         x: A | Values | None,

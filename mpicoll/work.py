@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Generic
 
 from mpicoll._engine import _native, progress
 from mpicoll._engine.call import Kind
+from mpicoll._engine.frameless import frameless
 from mpicoll._gpu.kinds import order_streams_after
 
 if TYPE_CHECKING:
@@ -24,6 +25,7 @@ class Work(_native.Handle, Generic[T]):
 
     __slots__ = ("__weakref__",)
 
+    @frameless
     def wait(self, timeout: float | None = None) -> T:
         """The call's result, or its exception raised; the same each time.
 

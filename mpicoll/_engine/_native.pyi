@@ -171,6 +171,21 @@ class Engine:
     def read_into(self, inbox: list[tuple[int, bytes]], /) -> None: ...
     def unreached(self) -> set[int]: ...
 
+class Frameless:
+    def __new__(
+        cls,
+        function: Callable[..., Any],
+        callee: str,
+        names: tuple[str, ...],
+        fields: tuple[Any, ...],
+        places: bytes,
+        positional: int,
+        required: int,
+        /,
+    ) -> Self:
+        """frameless.c has the meanings."""
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any: ...
+
 class Port:
     def __new__(cls, address: Address, tag: int, /) -> Self: ...
     def send(self, peer: int, record: bytes, /) -> None: ...

@@ -32,6 +32,10 @@ def is_interruption(error: BaseException) -> bool:
     return bool(frames) and any(getattr(h, "__code__", None) in frames for h in handlers)
 
 
+def _waiting_for_other_ranks() -> None:
+    """Signal handlers run in this frame, so a traceback or a profile shows where the time went."""
+
+
 def _advance(may_call_mpi: bool) -> bool:
     mine = [operation for operation in list(_held) if may_call_mpi or operation.engine.size == 1]
     return any([operation.engine.adapter.advance(operation) for operation in mine])
@@ -90,6 +94,7 @@ def _forget_parent() -> None:
 os.register_at_fork(after_in_child=_forget_parent)
 _native.install(
     held=_held,
+    waiting=_waiting_for_other_ranks,
     advance=_advance,
     due_callbacks=_due_callbacks,
     run_callbacks=_run_callbacks,

@@ -141,7 +141,7 @@ class Watch:
             awaited = _awaited(operation)
             if cause is None and awaited and all(peer in goodbyes for peer in awaited):
                 return None  # its peers did their half before they left
-            # Until this rank waits for one, it may yet read what the others sent, or send to itself.
+            # Until it waits for one, this rank may yet read what others sent, or send to itself.
             if is_waiting or -1 not in awaited or not all_just_left:
                 found = found or cause
         return found

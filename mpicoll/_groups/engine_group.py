@@ -19,6 +19,8 @@ from mpicoll.group import Group
 
 
 class EngineGroup(Group):
+    __slots__ = ("_run", "_submit")  # which are found sooner than in a dict
+
     def __init__(
         self,
         engine: Engine,

@@ -117,7 +117,7 @@ typedef struct {
     char reports; /* nobody has seen the outcome, so a failure is logged if this is dropped */
 } Handle;
 
-extern PyTypeObject EngineType, OperationType, HandleType, PortType;
+extern PyTypeObject EngineType, OperationType, HandleType, PortType, FramelessType;
 extern struct hub hub;
 extern struct progress progress;
 
@@ -125,7 +125,7 @@ extern struct progress progress;
 #define HOOKS(X)                                                                                 \
     X(any_source) X(op_names) X(dumps) X(loads) X(element_info) X(dtype_of) X(as_tensor) X(quote)  \
     X(is_interruption) X(log_unseen) X(held) X(advance) X(due_callbacks) X(run_callbacks)        \
-    X(kinds) X(work_type)
+    X(kinds) X(work_type) X(waiting)
 #define DECLARE(name) PyObject *name;
 extern struct hooks {
     HOOKS(DECLARE)

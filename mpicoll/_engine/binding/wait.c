@@ -123,13 +123,20 @@ static int advance_held(void)
     return moved;
 }
 
+static int run_handlers(void)
+{
+    PyObject *done = PyObject_CallNoArgs(hooks.waiting);
+    Py_XDECREF(done);
+    return done ? PyErr_CheckSignals() : -1;
+}
+
 int serve(bool is_due)
 {
     int moved = reap(), more = 0;
     if (moved >= 0 && (is_due || is_set(&hub.has_news) || progress.held)) {
         if (is_due)
             looked_at = coarse_now_ns();
-        if ((is_due && PyErr_CheckSignals() < 0) ||
+        if ((is_due && run_handlers() < 0) ||
             ((is_due || is_set(&hub.has_news)) && tend(is_due) < 0) ||
             (progress.held && (more = advance_held()) < 0))
             return -1;
