@@ -133,6 +133,20 @@ extern struct hooks {
 
 static inline Operation *operation_of(struct work *work) { return OWNER(work, Operation, work); }
 
+/* Of an int. Below 0 if it is, or is no count of anything. */
+static inline long count_in(PyObject *number)
+{
+    int overflow;
+#if PY_VERSION_HEX >= 0x030c0000
+    if (PyUnstable_Long_IsCompact((PyLongObject *)number))
+        return PyUnstable_Long_CompactValue((PyLongObject *)number);
+#else
+    if ((size_t)Py_SIZE(number) <= 1)
+        return Py_SIZE(number) ? ((PyLongObject *)number)->ob_digit[0] : 0;
+#endif
+    return PyLong_AsLongAndOverflow(number, &overflow);
+}
+
 /* tensors.c. False, or NULL, with an error set only if it is an interruption. */
 bool describe_tensor(struct array *, PyObject *);
 PyObject *storage_of(PyObject *tensor);
@@ -212,12 +226,15 @@ extern _Atomic int64_t looked_at;
 extern _Thread_local bool is_in_dummy __attribute__((tls_model("initial-exec")));
 extern struct mpi_thread {
     enum { ANY_THREAD, ONE_AT_A_TIME, ONLY_THIS } level;
-    pthread_t id;
+    const void *id;
 } mpi_thread;
 
 #define MAIN_THREAD_ONLY                                                                         \
     "MPI was started for its main thread only. Make the call there, or set "                     \
     "mpi4py.rc.thread_level = \"multiple\" before MPI starts"
+
+/* Cheaper than pthread_self. */
+static inline const void *this_thread(void) { return &is_inside; }
 
 void lock_slowly(void);
 static inline void lock(void)
@@ -229,7 +246,7 @@ static inline void unlock(void) { hub_unlock(&hub); }
 static inline bool may_call_mpi(void)
 {
     /* A Dummy's caller has promised nothing about what other threads do in MPI meanwhile. */
-    return mpi_thread.level == ANY_THREAD || pthread_equal(pthread_self(), mpi_thread.id) ||
+    return mpi_thread.level == ANY_THREAD || mpi_thread.id == this_thread() ||
            (mpi_thread.level == ONE_AT_A_TIME && !is_in_dummy);
 }
 

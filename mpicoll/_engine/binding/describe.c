@@ -7,8 +7,7 @@ static int size_of(const Operation *operation) { return operation->engine->core.
 
 static bool read_below(PyObject *object, long limit, int *value)
 {
-    int overflow;
-    long number = PyLong_CheckExact(object) ? PyLong_AsLongAndOverflow(object, &overflow) : -1;
+    long number = PyLong_CheckExact(object) ? count_in(object) : -1;
     *value = (int)number;
     return number >= 0 && number < limit;
 }
@@ -54,6 +53,15 @@ static bool read_object(Operation *operation, struct array *array, PyObject *obj
 static bool is_stack(const Operation *operation, const struct array *array)
 {
     return array->ndim > 0 && array->shape[0] == size_of(operation);
+}
+
+/* From these axes on. */
+static bool are_alike(const struct array *a, int a_axis, const struct array *b, int b_axis)
+{
+    bool is_same = a->key == b->key && a->ndim - a_axis == b->ndim - b_axis;
+    while (is_same && a_axis < a->ndim)
+        is_same = a->shape[a_axis++] == b->shape[b_axis++];
+    return is_same;
 }
 
 static bool take_unsized(Operation *operation)
@@ -113,13 +121,13 @@ static bool describe_fixed(Operation *operation, const struct call *call, struct
     if (!has_x || (call->out == call->x && x->origin == ORIGIN_CPU_TENSOR && in_axis == out_axis))
         out.data = x->data;
     else if (!read_out(operation, &out, call->out) || (out_axis && !is_stack(operation, &out)) ||
-             key_of(&out, out_axis) != work->signature.data_key)
+             !are_alike(x, in_axis, &out, out_axis))
         return false;
     step->target = out.data;
     return true;
 }
 
-static bool describe_broadcast_object(Operation *operation, const struct call *call)
+APART static bool describe_broadcast_object(Operation *operation, const struct call *call)
 {
     struct work *work = &operation->work;
     struct array bytes;
@@ -180,10 +188,8 @@ static bool split_rows(Operation *operation, const struct array *x)
         return false;
     for (size_t peer = 0; peer < size; peer++) {
         size_t count = rows / size + (peer < rows % size);
-        int overflow;
         if (counts)
-            count = PyLong_CheckExact(counts[peer])
-                        ? (size_t)PyLong_AsLongAndOverflow(counts[peer], &overflow) : SIZE_MAX;
+            count = PyLong_CheckExact(counts[peer]) ? (size_t)count_in(counts[peer]) : SIZE_MAX;
         if (count > rows - taken)
             return false;
         work->uneven.sent[peer] = count;
@@ -224,7 +230,7 @@ static bool read_out_pieces(Operation *operation)
     return items && entries && (operation->is_adapted || are_apart(operation, entries, count));
 }
 
-static bool describe_uneven(Operation *operation, const struct call *call, struct array *x)
+APART static bool describe_uneven(Operation *operation, const struct call *call, struct array *x)
 {
     struct work *work = &operation->work;
     struct step *step = &work->step;
@@ -278,7 +284,7 @@ static bool describe_uneven(Operation *operation, const struct call *call, struc
     return true;
 }
 
-static bool describe_message(Operation *operation, const struct call *call, struct array *x)
+APART static bool describe_message(Operation *operation, const struct call *call, struct array *x)
 {
     struct work *work = &operation->work;
     struct half *send = &work->message.send, *receive = &work->message.receive;

@@ -13,6 +13,8 @@ typedef struct {
     unsigned char places[MOST_FIELDS]; /* by parameter, among the fields */
     Py_ssize_t positional;
     unsigned required; /* a bit for each parameter */
+    PyObject *type;    /* that it was last called on, and where that has the callee in a slot */
+    Py_ssize_t slot;
 } Frameless;
 
 /* Names in a call are interned, unless they come from a dict. Those take the frame. */
@@ -24,10 +26,35 @@ static Py_ssize_t parameter_named(const Frameless *self, PyObject *name)
     return index;
 }
 
+RARE static bool look_up_slot(Frameless *self, PyObject *type)
+{
+    PyObject *found = PyObject_GetAttr(type, self->callee);
+    if (!found)
+        return false;
+    bool is_slot = Py_IS_TYPE(found, &PyMemberDescr_Type);
+    self->slot = is_slot ? ((PyMemberDescrObject *)found)->d_member->offset : 0;
+    Py_XSETREF(self->type, Py_NewRef(type));
+    Py_DECREF(found);
+    return true;
+}
+
+static PyObject *hand_on(Frameless *self, PyObject *const *passed, Py_ssize_t fields)
+{
+    PyObject *type = (PyObject *)Py_TYPE(passed[0]);
+    if (type != self->type && !look_up_slot(self, type))
+        return NULL;
+    PyObject *callee = self->slot ? *(PyObject **)(void *)((char *)passed[0] + self->slot) : NULL;
+    if (!callee || !PyCFunction_CheckExact(callee) || PyCFunction_GET_FLAGS(callee) != METH_FASTCALL)
+        return PyObject_VectorcallMethod(self->callee, passed, (size_t)fields + 1, NULL);
+    typedef PyObject *fast_function(PyObject *, PyObject *const *, Py_ssize_t);
+    fast_function *function = (fast_function *)(void (*)(void))PyCFunction_GET_FUNCTION(callee);
+    return function(PyCFunction_GET_SELF(callee), passed + 1, fields);
+}
+
 /* What it cannot bind goes to the function, which raises Python's own error. */
 static PyObject *call(PyObject *object, PyObject *const *args, size_t flagged, PyObject *keywords)
 {
-    const Frameless *self = (Frameless *)object;
+    Frameless *self = (Frameless *)object;
     Py_ssize_t count = PyVectorcall_NARGS(flagged) - 1, fields = Py_SIZE(self->fields);
     PyObject *passed[1 + MOST_FIELDS];
     if (count < 0 || count > self->positional)
@@ -47,7 +74,7 @@ static PyObject *call(PyObject *object, PyObject *const *args, size_t flagged, P
     }
     if (self->required & ~given)
         return PyObject_Vectorcall(self->function, args, flagged, keywords);
-    return PyObject_VectorcallMethod(self->callee, passed, (size_t)fields + 1, NULL);
+    return hand_on(self, passed, fields);
 }
 
 static PyObject *create(PyTypeObject *type, PyObject *args, UNUSED PyObject *keywords)
@@ -79,6 +106,7 @@ static PyObject *create(PyTypeObject *type, PyObject *args, UNUSED PyObject *key
 static void dealloc(Frameless *self)
 {
     Py_XDECREF(self->attributes);
+    Py_XDECREF(self->type);
     Py_DECREF(self->function);
     Py_DECREF(self->callee);
     Py_DECREF(self->names);

@@ -88,7 +88,7 @@ static struct keyed *sorted(struct keyed *items, struct keyed *spare, size_t cou
 }
 
 /* Whether no target overlaps another, nor any source but exactly its own. Either may be NULL. */
-bool are_apart(Operation *operation, const struct entry *entries, size_t count)
+APART bool are_apart(Operation *operation, const struct entry *entries, size_t count)
 {
     struct keyed *starts = operation_allocate(operation, 4 * count * sizeof *starts);
     size_t length = 0;
@@ -180,7 +180,7 @@ static bool arrange(Operation *operation, const struct entry *entries, struct ke
     return true;
 }
 
-bool describe_many(Operation *operation, const struct call *call)
+APART bool describe_many(Operation *operation, const struct call *call)
 {
     struct work *work = &operation->work;
     bool has_x = call->x != Py_None, has_out = call->out != Py_None;
@@ -229,7 +229,7 @@ bool describe_many(Operation *operation, const struct call *call)
            arrange(operation, entries, names, count);
 }
 
-PyObject *many_result(Operation *operation)
+APART PyObject *many_result(Operation *operation)
 {
     PyObject *xs = operation->x, *results = operation->result, *key = NULL, *x;
     bool is_dict = PyDict_CheckExact(xs);

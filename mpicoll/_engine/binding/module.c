@@ -37,7 +37,7 @@ static PyObject *bind_mpi(UNUSED PyObject *module, PyObject *args)
                        (size_t)source_at,      true};
     bool works = mpi.is_on = mpi_works((uintptr_t)comm);
     unlock();
-    mpi_thread = (struct mpi_thread){(unsigned)level, pthread_self()};
+    mpi_thread = (struct mpi_thread){(unsigned)level, this_thread()};
     return PyBool_FromLong(works);
 }
 

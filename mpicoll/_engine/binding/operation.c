@@ -2,7 +2,7 @@
  * signal nor a dropped handle can free its buffers. */
 #include "binding.h"
 
-PyObject *take_error(void)
+RARE PyObject *take_error(void)
 {
     PyObject *type, *value, *traceback;
     PyErr_Fetch(&type, &value, &traceback);
@@ -14,7 +14,7 @@ PyObject *take_error(void)
     return value;
 }
 
-void raise_error(PyObject *error)
+RARE void raise_error(PyObject *error)
 {
     PyErr_Restore(Py_NewRef(Py_TYPE(error)), Py_NewRef(error), PyException_GetTraceback(error));
 }
@@ -65,7 +65,8 @@ void *operation_allocate(Operation *self, size_t bytes)
     bytes = round_up(bytes, 16);
     if (self->room_used + bytes <= INLINE_ROOM) {
         self->room_used += bytes;
-        return memset(self->room + self->room_used - bytes, 0, bytes);
+        char *memory = self->room + self->room_used - bytes;
+        return bytes == 16 ? memset(memory, 0, 16) : memset(memory, 0, bytes); /* most notes */
     }
     void **block = PyMem_Calloc(1, 16 + bytes);
     if (!block)
@@ -101,7 +102,7 @@ void operation_release(Operation *self)
     Py_CLEAR(self->more_references);
 }
 
-void operation_log_if_unseen(Operation *self)
+RARE void operation_log_if_unseen(Operation *self)
 {
     if (!self->is_dropped || !self->is_done || !self->error ||
         (self->excused && PyErr_GivenExceptionMatches(self->error, self->excused)))
@@ -132,7 +133,7 @@ static int clear(Operation *self)
     return 0;
 }
 
-static void dealloc(Operation *self)
+STRAIGHT static void dealloc(Operation *self)
 {
     if (self->is_tracked)
         PyObject_GC_UnTrack(self);

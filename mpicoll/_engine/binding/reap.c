@@ -12,7 +12,7 @@ static Operation *abandoned;
 
 /* The error that is set becomes the operation's. If it only happened to strike here, it is also
  * put in `*interruption`. */
-static void fail(Operation *operation, PyObject **interruption)
+RARE static void fail(Operation *operation, PyObject **interruption)
 {
     PyObject *error = take_error(), *answer = PyObject_CallOneArg(hooks.is_interruption, error);
     if (!answer)
@@ -127,7 +127,7 @@ void take_reports(void)
     }
 }
 
-int reap(void)
+APART STRAIGHT int reap(void)
 {
     PyObject *interruption = NULL;
     bool has_any = false;

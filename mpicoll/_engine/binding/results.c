@@ -15,7 +15,7 @@ static PyArray_Descr *dtype_in(const struct note *note)
 static void free_capsule(PyObject *capsule) { free(PyCapsule_GetPointer(capsule, NULL)); }
 
 /* An array of the note's shape, after `rows` if there are any. It may take `*data` over. */
-static PyObject *wrap(const struct note *note, const uint64_t *rows, char **data)
+APART static PyObject *wrap(const struct note *note, const uint64_t *rows, char **data)
 {
     npy_intp shape[NPY_MAXDIMS + UINT8_MAX];
     int lead = rows != NULL;
@@ -84,7 +84,7 @@ static PyObject *by_rank(Operation *operation, PyObject *(*make)(Operation *, in
     return list;
 }
 
-static PyObject *of_uneven(Operation *operation)
+APART static PyObject *of_uneven(Operation *operation)
 {
     struct work *work = &operation->work;
     struct step *step = &work->step;
@@ -98,7 +98,7 @@ static PyObject *of_uneven(Operation *operation)
     return wrap(work->learned ? work->learned : operation->row, &rows, &step->target);
 }
 
-static PyObject *raise_misfit(Operation *operation)
+RARE static PyObject *raise_misfit(Operation *operation)
 {
     const struct half *receive = &operation->work.message.receive;
     const struct note *note = operation->work.learned;

@@ -13,7 +13,8 @@ static PyObject *zero;
 /* The fields that `args` leaves away have Call's defaults. Returns the kind, or -1. */
 static int read_call(struct call *call, PyObject *const *args, Py_ssize_t nargs)
 {
-    long kind = nargs >= 1 && nargs <= 1 + CALL_FIELDS ? PyLong_AsLong(args[0]) : -1;
+    bool has_kind = nargs >= 1 && nargs <= 1 + CALL_FIELDS && PyLong_Check(args[0]);
+    long kind = has_kind ? count_in(args[0]) : -1;
     if (kind < 0 || kind > SUBGROUP || (!zero && !(zero = PyLong_FromLong(0)))) {
         PyErr_SetString(PyExc_TypeError, "expected the fields of a Call");
         return -1;
@@ -25,7 +26,7 @@ static int read_call(struct call *call, PyObject *const *args, Py_ssize_t nargs)
     return (int)kind;
 }
 
-static void *refuse(Engine *self, int kind)
+RARE static void *refuse(Engine *self, int kind)
 {
     PyObject *unexpected = PyObject_CallMethod(self->supervisor, "refuse", "O",
                                                PyTuple_GET_ITEM(hooks.kinds, kind));
@@ -36,7 +37,7 @@ static void *refuse(Engine *self, int kind)
 }
 
 /* Gives the task's place in the launch order back. The error that is set stays. */
-static void *discard(Operation *operation)
+RARE static void *discard(Operation *operation)
 {
     if (operation->task) {
         PyObject *error = take_error();
@@ -63,7 +64,7 @@ static bool describe_adapted(Operation *operation, PyObject *const *args, Py_ssi
 }
 
 /* `*details` is what the history shows of the call as it was given. */
-static Operation *adapt(Engine *self, int kind, bool is_blocking, PyObject *const *args,
+RARE static Operation *adapt(Engine *self, int kind, bool is_blocking, PyObject *const *args,
                         Py_ssize_t nargs, PyObject **details)
 {
     PyObject *fault = PyErr_Occurred() ? take_error() : Py_NewRef(Py_None);
@@ -89,7 +90,7 @@ static Operation *adapt(Engine *self, int kind, bool is_blocking, PyObject *cons
     return is_ready || !operation ? operation : discard(operation);
 }
 
-static bool trace(Operation *operation)
+RARE static bool trace(Operation *operation)
 {
     Engine *self = operation->engine;
     is_inside = true;
@@ -119,7 +120,7 @@ static bool enqueue(Operation *operation)
     return is_open;
 }
 
-static bool look_around(Engine *self)
+RARE static bool look_around(Engine *self)
 {
     is_inside = true;
     int served = serve(true);
@@ -182,7 +183,7 @@ static Operation *submit(Engine *self, PyObject *const *args, Py_ssize_t nargs, 
     return discard(operation);
 }
 
-PyObject *engine_run(Engine *self, PyObject *const *args, Py_ssize_t nargs)
+STRAIGHT PyObject *engine_run(Engine *self, PyObject *const *args, Py_ssize_t nargs)
 {
     Operation *operation = submit(self, args, nargs, true);
     if (!operation)
@@ -200,7 +201,7 @@ PyObject *engine_run(Engine *self, PyObject *const *args, Py_ssize_t nargs)
     return result;
 }
 
-PyObject *engine_start(Engine *self, PyObject *const *args, Py_ssize_t nargs)
+STRAIGHT PyObject *engine_start(Engine *self, PyObject *const *args, Py_ssize_t nargs)
 {
     Operation *operation = submit(self, args, nargs, false);
     if (!operation)

@@ -175,7 +175,7 @@ void forget_error(void)
     Py_DECREF(error);
 }
 
-bool describe_tensor(struct array *array, PyObject *object)
+APART bool describe_tensor(struct array *array, PyObject *object)
 {
     /* DLPack says nothing of a lazy negation or conjugation. */
     if (is_tensor(object) && read_tensor(array, object) && denies(torch.is_neg, object) &&
@@ -201,7 +201,7 @@ static PyObject *empty_tensor(const struct array *array)
     return tensor;
 }
 
-PyObject *allocate_tensor(struct array *array, PyObject *like)
+APART PyObject *allocate_tensor(struct array *array, PyObject *like)
 {
     /* Takes half the time of `empty`. One of torch's modes may make either return anything. */
     PyObject *result = like ? PyObject_CallOneArg(torch.empty_like, like) : empty_tensor(array);

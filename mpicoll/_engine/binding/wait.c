@@ -26,7 +26,7 @@ int waiters;
 _Atomic int64_t looked_at;
 struct mpi_thread mpi_thread;
 
-void lock_slowly(void)
+RARE void lock_slowly(void)
 {
     /* Its holder may be inside MPI, in a callback of the program's that needs the GIL. */
     while (!hub_lock_within(&hub, 50 * MILLISECOND)) {
@@ -62,7 +62,7 @@ static int tend_engine(Engine *engine)
 }
 
 /* Lets Python look after each engine that has news, and if it `is_due` each that has work. */
-static int tend(bool is_due)
+RARE static int tend(bool is_due)
 {
     Engine *first = NULL, **last = &first;
     bool has_mpi = may_call_mpi(), is_left = false;
@@ -115,7 +115,7 @@ int run_callbacks(bool is_blocked)
     return done ? 0 : -1;
 }
 
-static int advance_held(void)
+RARE static int advance_held(void)
 {
     PyObject *answer = PyObject_CallOneArg(hooks.advance, may_call_mpi() ? Py_True : Py_False);
     int moved = answer ? answer == Py_True : -1;
@@ -145,7 +145,7 @@ int serve(bool is_due)
     return moved;
 }
 
-void interrupt(Engine *engine)
+RARE void interrupt(Engine *engine)
 {
     if (!engine || engine->is_forked || !engine->supervisor)
         return;

@@ -53,7 +53,7 @@ static char *open_body(struct link *link, struct signature *signature, const str
     signature->body_bytes = (uint32_t)(signature->note_bytes + bytes);
     char *body = link->moves->open_meeting(link, signature->body_bytes);
     if (signature->note_bytes)
-        memcpy(body, note, signature->note_bytes);
+        copy_cached(body, (const char *)note, signature->note_bytes);
     return body + signature->note_bytes;
 }
 
@@ -127,7 +127,7 @@ static bool tables_ride(const struct link *link, const struct step *step)
            link->each_body > 0 && (step->movement != ALLTOALL || link->size <= MOST_TABLED_RANKS);
 }
 
-static void post_uneven(struct engine *engine, const struct work *work)
+APART static void post_uneven(struct engine *engine, const struct work *work)
 {
     struct link *link = engine->link;
     const struct step *step = &work->step;
@@ -218,7 +218,7 @@ static enum status run_side(struct engine *engine, struct work *work, uint16_t f
 }
 
 /* Before anything is written, ranks tell each other whether all have room for their results. */
-static enum status confirm(struct engine *engine, struct work *work, bool fits)
+APART static enum status confirm(struct engine *engine, struct work *work, bool fits)
 {
     if (!engine->side_line) {
         engine->side = (struct step){ALLREDUCE, .source = (char *)&engine->longest,
@@ -250,7 +250,7 @@ static char *allocate_for(struct work *work, size_t bytes)
 }
 
 /* Copies the input if writing the target could change it before it is read. */
-static void keep_apart(const struct link *link, struct work *work, size_t target_bytes)
+APART static void keep_apart(const struct link *link, struct work *work, size_t target_bytes)
 {
     struct step *step = &work->step;
     struct piece whole = {step->target, target_bytes},
@@ -415,7 +415,7 @@ static void unload_uneven(struct engine *engine, const struct work *work)
     }
 }
 
-static enum status run_uneven(struct engine *engine, struct work *work)
+APART static enum status run_uneven(struct engine *engine, struct work *work)
 {
     struct link *link = engine->link;
     struct step *step = &work->step;
@@ -497,7 +497,7 @@ static bool load_entries(struct engine *engine, const struct work *work)
     return true;
 }
 
-static enum status run_many(struct engine *engine, struct work *work)
+APART static enum status run_many(struct engine *engine, struct work *work)
 {
     BEGIN(engine->line);
     engine->first = 0;

@@ -12,6 +12,12 @@
 
 enum { LINE = 64 };
 
+/* A small call is bound by its jumps. So the compiler is to make its road one straight function,
+ * without what a healthy call never needs, or only a longer one. */
+#define STRAIGHT __attribute__((flatten))
+#define RARE __attribute__((cold, noinline))
+#define APART __attribute__((noinline))
+
 /* What a poll achieved. Nothing in the core waits: its caller polls again. */
 enum status { BLOCKED, MOVED, FINISHED };
 

@@ -49,8 +49,24 @@ __attribute__((target("avx2"))) static void streaming_avx2(char *to, const char 
 }
 #endif
 
+/* Of one to two words. A call of memcpy would cost several times as much. */
+static inline void copy_ends(char *to, const char *from, size_t bytes, size_t word)
+{
+    memcpy(to, from, word);
+    memcpy(to + bytes - word, from + bytes - word, word);
+}
+
 void copy_cached(char *to, const char *from, size_t bytes)
 {
+    if (bytes >= 4 && bytes <= 32) {
+        if (bytes >= 16)
+            copy_ends(to, from, bytes, 16);
+        else if (bytes >= 8)
+            copy_ends(to, from, bytes, 8);
+        else
+            copy_ends(to, from, bytes, 4);
+        return;
+    }
 #if defined(__x86_64__)
     if (bytes >= OWN_LOOP_FROM && __builtin_cpu_supports("avx2")) {
         cached_avx2(to, from, bytes);

@@ -58,7 +58,7 @@ bool hub_lock_within(struct hub *hub, int64_t nanoseconds)
     return has_it;
 }
 
-void hub_lock(struct hub *hub)
+APART void hub_lock(struct hub *hub)
 {
     /* Else a thread that polls would take it again before any other could. */
     if (atomic_load_explicit(&hub->lock_seekers, memory_order_relaxed))
@@ -163,7 +163,7 @@ static bool advance_collectives(struct engine *engine)
     return moved;
 }
 
-static void start_trade(struct engine *engine, struct work *work)
+APART static void start_trade(struct engine *engine, struct work *work)
 {
     for (size_t index = 0; index < work->trade.count; index++) {
         struct transfer_by_mpi *transfer = &work->trade.transfers[index];
@@ -174,7 +174,7 @@ static void start_trade(struct engine *engine, struct work *work)
     engine->trades++;
 }
 
-static bool poll_trades(struct engine *engine)
+APART static bool poll_trades(struct engine *engine)
 {
     int *failure = &engine->network->failure;
     bool moved = false;
@@ -271,7 +271,7 @@ static bool is_skipped(const struct engine *engine, bool may_call_mpi)
     return !may_call_mpi && engine->address.size > 1;
 }
 
-bool hub_poll(struct hub *hub, bool may_call_mpi)
+APART STRAIGHT bool hub_poll(struct hub *hub, bool may_call_mpi)
 {
     bool moved = false;
     EACH(at, &hub->busy) {
@@ -290,7 +290,7 @@ bool engine_take_in(struct engine *engine, bool may_call_mpi)
     return !engine->is_stopped && !has_failed(engine) && moved;
 }
 
-bool hub_sweep(struct hub *hub, bool may_call_mpi)
+APART bool hub_sweep(struct hub *hub, bool may_call_mpi)
 {
     if (list_is_empty(&hub->open))
         return false;

@@ -367,7 +367,7 @@ static bool serve(struct engine *engine, struct peer *peer)
     return moved;
 }
 
-bool messages_poll(struct engine *engine)
+APART bool messages_poll(struct engine *engine)
 {
     struct link *link = engine->link;
     bool moved = false, has_asked = engine->messages;
@@ -425,7 +425,7 @@ static void start_send(struct engine *engine, struct work *work, struct half *se
     serve(engine, peer);
 }
 
-void message_start(struct engine *engine, struct work *work)
+APART void message_start(struct engine *engine, struct work *work)
 {
     struct half *send = &work->message.send, *receive = &work->message.receive;
     bool sends = send->stage != ABSENT, receives = receive->stage != ABSENT;

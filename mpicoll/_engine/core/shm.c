@@ -304,7 +304,7 @@ static bool send(struct link *link, int peer, const struct packet *packet, const
     if (packet->payload_bytes)
         copy_to_peer(&shm->courier, to + head, payload, packet->payload_bytes);
     if (note)
-        memcpy(to + sizeof *packet, note, note_bytes);
+        copy_cached(to + sizeof *packet, (const char *)note, note_bytes);
     memcpy(to, packet, sizeof *packet);
     cell->lines = (uint16_t)lines;
     cell->skipped = (uint16_t)skipped;
