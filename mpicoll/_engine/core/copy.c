@@ -11,7 +11,8 @@
 /* glibc's memcpy turns to `rep movsb` from about here, which on AMD processors is ten times slower
  * when the buffers are nearly a whole number of pages apart, as large arrays tend to be. */
 enum { OWN_LOOP_FROM = 2048 };
-/* The processor's own prefetch stops at the end of each page. */
+/* The processor's own prefetch stops at the end of each page. It does for what another core has
+ * just written, where more measures slower. */
 enum { AHEAD = 2048 };
 
 __attribute__((target("avx2"), always_inline)) static inline void
@@ -21,7 +22,7 @@ copy_lines(char *to, const char *from, size_t bytes, bool streaming)
     memcpy(to, from, 64);
     for (; at + 128 <= bytes; at += 128) {
         __m256i vectors[4];
-        if (at + AHEAD + 128 <= bytes) {
+        if (streaming && at + AHEAD + 128 <= bytes) {
             __builtin_prefetch(from + at + AHEAD);
             __builtin_prefetch(from + at + AHEAD + 64);
         }

@@ -16,8 +16,10 @@ enum {
     /* MPI copies a stream inside the receiver's poll. So that two ranks that swap copy at the same
      * time, each gives the other this many polls to accept before it starts to drain. */
     GRACE_POLLS = 32,
-    /* From here, reading beats a stream if this rank has its own to pour. */
+    /* Reading beats a stream if this rank has its own to pour, which together overflow the cache:
+     * from this size if it has several, and else from this. */
     READ_FROM = 128 << 10,
+    READ_ONE_FROM = 2 << 20,
 };
 
 struct peer {
@@ -155,7 +157,7 @@ static void match(struct engine *engine, struct half *receive, struct mailbox *o
         receive->number = packet->value;
         receive->address = packet->address;
         bool reads = peer->carrier->can_read && engine->offered &&
-                     receive->stream.piece.bytes >= READ_FROM;
+                     receive->stream.piece.bytes >= (engine->offered > 1 ? READ_FROM : READ_ONE_FROM);
         enqueue(engine, peer, reads ? &peer->reading : &peer->accepting, receive, OFFERED);
         return;
     }
