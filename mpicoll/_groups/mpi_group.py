@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable
+from itertools import groupby
+from typing import Any
 
 from mpi4py import MPI
 
@@ -54,6 +57,18 @@ class MpiGroup(EngineGroup):
         if (reason := self._state.ended) is not None:
             raise GroupClosedError(f"group {self.name!r} has no mpi_comm: {reason}.")
         return self._member.public_comm()
+
+    def _placement(self) -> dict[str, Any]:
+        """For the doctor and the benchmark. It is the same on every rank."""
+        footing = self._member.footing
+        nodes, sharing = footing.roster.nodes, footing.sharing
+        sizes = list(Counter(nodes).values())
+        return {
+            "ranks_by_node": sizes,
+            "in_blocks": len(list(groupby(nodes))) == len(sizes),
+            "shared_memory": sharing is not None and not any(sharing.problems),
+            "single_copy": sharing is not None and sharing.copies_once,
+        }
 
     def _derive(self, recipe: Recipe) -> Group | None:
         if recipe.kind is Kind.SPLIT_BY_NODE:

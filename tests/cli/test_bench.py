@@ -66,6 +66,8 @@ def test_other_calls_and_programs_are_right_on_one_rank_and_across_nodes(ranks, 
     names = [name for name in SIZED + UNSIZED + PROGRAMS if (name, ranks) != ("pingpong", 1)]
     rows = [(row["collective"], row["wrong"], row["baseline_wrong"]) for row in document["results"]]
     assert rows == [(name, 0, 0) for name in names]
+    setting = document["setting"]
+    assert (setting["nodes"], setting["placement"]) == (1 if ranks == 1 else 2, "blocks")
     assert document["geometric_mean_speedup"] is None
 
 

@@ -63,6 +63,10 @@ def test_under_a_launcher_it_reports_on_the_job(ranks, nodes, transport):
     assert report["ok"] and "host arrays" in having("ok", report), report
     assert [rank["node"] for rank in report["ranks"]] == nodes
     assert report["transports"]["host"] == transport
+    placement = report["placement"]
+    assert placement["ranks_by_node"] == [nodes.count(node) for node in sorted(set(nodes))]
+    assert placement["in_blocks"] and placement["shared_memory"]
+    assert ("MPI joins the nodes" in having("ok", report)["placement"]) == (transport == "mpi")
 
 
 @pytest.mark.parametrize(

@@ -40,12 +40,13 @@ def test_init_returns_the_same_world_unless_options_conflict(world):
 
 
 def test_the_segment_is_private_and_unlinked(world):
-    if world.transport != "shm":
+    if os.environ.get("MPICOLL_TRANSPORT") == "mpi" or world.local_size == 1:
+        assert segments_mapped() == []
         pytest.skip("no segment")
     (line,) = segments_mapped()
     assert line.endswith("(deleted)")
     start, end = (int(address, 16) for address in line.split()[0].split("-"))
-    assert end - start < 1.05 * world.size * 2**20
+    assert end - start < 1.05 * world.local_size * 2**20
     if os.geteuid() == 0:
         assert os.stat(f"/proc/self/map_files/{line.split()[0]}").st_mode & 0o777 == 0o600
 

@@ -6,7 +6,7 @@ import argparse
 import importlib
 import platform
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -18,6 +18,9 @@ from mpicoll._cli.bench.gloo import Gloo
 from mpicoll._launch.mpiexec import mpi_library
 from mpicoll.errors import Unavailable, name_ranks
 from mpicoll.group import Group
+
+if TYPE_CHECKING:
+    from mpicoll._groups.mpi_group import MpiGroup
 
 
 def run_job(options: argparse.Namespace) -> int:
@@ -138,12 +141,15 @@ def _setting(world: Group, options: argparse.Namespace) -> dict[str, Any]:
         where["cupy"] = cupy.__version__
         if world.gpu_transport == "nccl":
             where["nccl"] = str(importlib.import_module("cupy.cuda.nccl").get_version())
+    placement = cast("MpiGroup", world)._placement()
     return {
         "mpicoll": mpicoll.__version__,
         "mpi": str(mpi_library()),
         "thread_level": options.thread_level,
         "ranks": world.size,
-        "nodes": int(world.allreduce(int(world.local_rank == 0))),
+        "nodes": len(placement["ranks_by_node"]),
+        "placement": "blocks" if placement["in_blocks"] else "interleaved",
+        "single_copy": placement["single_copy"],
         **where,
         "machine": platform.machine(),
         "python": platform.python_version(),

@@ -79,6 +79,7 @@ def _doctor(arguments: argparse.Namespace) -> int:
             "transports": {
                 kind: facts.get(f"{kind}_transport", {}).get("name") for kind in ("host", "gpu")
             },
+            "placement": facts.get("placement"),
             "ranks": facts.get("ranks", []),
             "gpus": facts.get("gpus", []),
         }
@@ -99,6 +100,7 @@ def _examine(facts: dict[str, Any], failure: Finding | None) -> list[Finding]:
             found.append(Finding("launcher", OK, "matches the library"))
     if "ranks" in facts:
         found += findings.of_hosts(facts["ranks"], facts["host_transport"])
+        found.append(findings.of_placement(facts["placement"]))
     if "gpus" in facts:
         found += findings.of_gpus(facts["gpus"], facts.get("gpu_transport"))
     return [*found, failure] if failure else found

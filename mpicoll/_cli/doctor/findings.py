@@ -15,6 +15,7 @@ Facts = dict[str, Any]
 # For one rank: Open MPI's own segment, which is the largest, and a few groups of ours.
 _SHM_BYTES = 24 << 20
 _MOST_LISTED = 4
+_COPIED_TWICE = "twice, as ptrace_scope, seccomp or MPICOLL_SINGLE_COPY forbids reading other ranks"
 
 FIX_AFTER_CRASH = {
     "library": "Reinstall mpi4py and the MPI library, or load the site's MPI module",
@@ -69,9 +70,25 @@ def of_hosts(ranks: list[Facts], transport: Facts) -> Iterator[Finding]:
         yield Finding("threads", WARNING, detail, fix)
 
     yield _shared_memory(nodes)
-    if len(nodes) > 1 and transport["obstacle"] and not transport["is_required"]:
-        transport = transport | {"obstacle": None}  # Shared memory is not for between nodes.
     yield _transport("host arrays", "NumPy arrays and CPU tensors", transport)
+
+
+def of_placement(placement: Facts) -> Finding:
+    sizes = placement["ranks_by_node"]
+    least, most = min(sizes), max(sizes)
+    ranks = count(most, "rank") if least == most else f"{least} to {most} ranks"
+    parts = [f"{count(len(sizes), 'node')} of {ranks}"]
+    if len(sizes) > 1 and most > 1:
+        parts[0] += ", in blocks" if placement["in_blocks"] else ", interleaved"
+    if most > 1 and placement["shared_memory"]:
+        parts.append(
+            "Ranks of a node share memory" + ", and MPI joins the nodes" * (len(sizes) > 1)
+        )
+        copies = "once" if placement["single_copy"] else _COPIED_TWICE
+        parts.append(f"Large moves within a node are copied {copies}")
+    elif most > 1:
+        parts.append("MPI carries messages within a node too")
+    return Finding("placement", OK, ". ".join(parts))
 
 
 def _versions(versions: dict[str, str]) -> str:

@@ -33,13 +33,16 @@ def _examine(tell: Callable[..., None]) -> None:
     tell(library=mpiexec.mpi_library())
     asked = settings.transport(settings.DEFAULT)
     settings.timeout(settings.DEFAULT)
+    settings.single_copy()
     tell(stage="start-up")
     start_mpi()
     tell(stage="traffic")
     # An abort would take our parent down too.
     world = mpicoll.init(transport="mpi", timeout=None, on_exception="leave")
     ranks = world.gather_object(_host_facts(world))
-    tell(ranks=ranks, host_transport=_try_transport(world, "shm", asked, np))
+    best = "shm" if world.local_size == world.size or asked == "shm" else "auto"
+    transport, group = _try_transport(world, best, asked, np)
+    tell(ranks=ranks, host_transport=transport, placement=group._placement())
 
     tell(stage="GPUs")
     gpus = world.allgather_object(_gpu_facts(world))
@@ -47,11 +50,13 @@ def _examine(tell: Callable[..., None]) -> None:
     if all(gpu["device"] is not None for gpu in gpus):
         cupy = importlib.import_module("cupy")
         with cupy.cuda.Device(world.device):
-            tell(gpu_transport=_try_transport(world, "nccl", asked, cupy))
+            tell(gpu_transport=_try_transport(world, "nccl", asked, cupy)[0])
     tell(stage="exit")
 
 
-def _try_transport(world: mpicoll.Group, best: str, asked: str, module: Any) -> dict[str, Any]:
+def _try_transport(
+    world: mpicoll.Group, best: str, asked: str, module: Any
+) -> tuple[dict[str, Any], Any]:
     """Start the best transport for `module`'s arrays, and reduce one over whichever is left."""
     group, obstacle = world, None
     if "mpi" not in world.allgather_object(asked):
@@ -62,19 +67,20 @@ def _try_transport(world: mpicoll.Group, best: str, asked: str, module: Any) -> 
             obstacle = str(error).partition(" is unavailable: ")[2] or str(error)
     total = group.allreduce(module.asarray(np.ones(1 << 16, "float32")))
     total = total if module is np else total.get()
-    return {
-        "name": "mpi" if group is world else best,
+    facts = {
+        "name": "mpi" if group is world or best == "auto" else best,
         "obstacle": obstacle,
-        "is_required": asked == best,
+        "is_required": asked == best != "auto",
         "is_right": all(world.allgather_object(bool((total == world.size).all()))),
     }
+    return facts, group
 
 
 def _host_facts(world: mpicoll.Group) -> dict[str, Any]:
     import mpi4py
     from mpi4py import MPI
 
-    folder = os.environ.get("MPICOLL_SHM_DIR") or "/dev/shm"
+    folder = settings.shm_folder()
     free = None
     if os.access(folder, os.W_OK):
         space = os.statvfs(folder)

@@ -1,0 +1,127 @@
+"""Groups too large for a goodbye to go to every peer. Of 12, 0 is no neighbour of 3 or 6."""
+
+import pytest
+from faults import check
+
+pytestmark = pytest.mark.wide
+
+
+@pytest.mark.parametrize("thread_level", ["multiple", "single"])
+def test_a_rank_that_has_left_is_named_by_any_rank_that_waits_for_it(thread_level):
+    job = check(
+        """
+        from mpi4py import MPI
+
+        world = mpicoll.init()
+        rank = world.rank
+
+        def case(name, leavers, waiters, call, blamed):
+            '''The leavers go, the first of them first, and then make no call until it is over.'''
+            group = world.dup()
+            for leaver in leavers:
+                if rank == leaver:
+                    group.close()
+                world.barrier()
+            if rank in waiters:
+                with raises(PeerError, name, "closed the group", ranks=blamed):
+                    call(group)
+                announce(name, len(leavers), rank)
+            elif rank in leavers[-1:]:
+                wait_for(name, len(leavers), ranks=waiters)
+            world.barrier()
+            group.close()
+
+        but = lambda *ranks: [rank for rank in range(12) if rank not in ranks]
+        case("barrier", [6], but(6), lambda group: group.barrier(), [6])
+        case("allreduce", but(0, 1) + [1], [0], lambda group: group.allreduce(1), but(0))
+        case("recv", [9, 6], [0], lambda group: group.recv(6), [6])
+        case("send", [9, 6], [0], lambda group: group.send(np.ones(LARGE), 6), [6])
+        case("recv", but(0, 1) + [1], [0], lambda group: group.recv(mpicoll.ANY_SOURCE), but(0))
+
+        # What it sent before it left still arrives, and the others go on among themselves.
+        with world.dup() as group:
+            if rank == 6:
+                group.send(7, 0)
+                group.close()
+            world.barrier()
+            if rank == 0:
+                assert group.recv(3) == 3 and group.recv(6) == 7
+            elif rank == 3:
+                time.sleep(0.6)  # so that it is asked about
+                group.send(3, 0)
+        """,
+        ranks=12,
+        env={"MPI4PY_RC_THREAD_LEVEL": thread_level},
+        timeout=180,
+    )
+    assert job.stderr == "", job
+
+
+@pytest.mark.each_mpi
+def test_closed_groups_give_their_communicators_back_with_nothing_on_them():
+    job = check(
+        """
+        from mpicoll._groups import departures
+
+        world = mpicoll.init()
+        for turn in range(12):
+            with world.dup() as group:
+                assert group.allreduce(turn) == 10 * turn
+                if group.rank == turn % 10:
+                    group.send(turn, (turn + 3) % 10)  # which nobody receives
+                group.barrier()
+        while len(departures._process.members) > 1:
+            group.close()
+            time.sleep(0.002)
+        assert not departures._process.broken_links
+        assert world.dup().sendrecv(1, (world.rank + 3) % 10, (world.rank - 3) % 10) == 1
+        """,
+        ranks=(5, 5),
+        timeout=180,
+    )
+    assert job.stderr == "", job
+
+
+def test_a_subgroups_members_hear_of_a_difference_far_away():
+    check(
+        """
+        from mpicoll import MismatchError
+
+        world, everyone = mpicoll.init(), list(range(12))
+        with raises(MismatchError, "their arguments", ranks=[6]):
+            world.subgroup(everyone[::-1] if world.rank == 6 else everyone)
+        with raises(TypeError) if world.rank == 6 else raises(PeerError, "rank 6", ranks=[6]):
+            world.subgroup(everyone, name=5 if world.rank == 6 else None)
+        assert world.subgroup(everyone[::-1]).rank == 11 - world.rank
+        if world.rank < 11:
+            with raises(CollectiveError, "who the members are"):
+                world.subgroup(everyone[: 10 if world.rank == 6 else 11])
+        """,
+        ranks=12,
+        timeout=180,
+    )
+
+
+def test_survivors_shrink_and_a_rank_that_exits_early_is_not_taken_for_dead():
+    check(
+        """
+        world = mpicoll.init()
+        if world.rank == 6:
+            die()
+        with raises(PeerError, "died", ranks=[6]):
+            world.barrier()
+        group = world.shrink()
+        pids = group.allgather(os.getpid())
+        if group.rank == 0:
+            assert group.recv(3) == 3
+        elif group.rank == 3:
+            while any(os.path.exists(f"/proc/{pid}") for pid in [*pids[1:3], *pids[4:]]):
+                time.sleep(0.05)
+            time.sleep(0.5)  # for a look at the node's processes
+            group.send(3, 0)
+        """,
+        ranks=12,
+        lost=1,
+        env={"MPICOLL_EXIT_TIMEOUT": "1"},
+        timeout=180,
+    )
