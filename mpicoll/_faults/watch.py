@@ -17,8 +17,7 @@ from mpicoll.errors import logger, name_call, name_ranks
 _ROLL_CALL_SECONDS = 0.75
 # Low ranks ask first and the rest then keep quiet, so that a job warns once and asks once.
 _STAGGER_SECONDS = 0.05
-# In a large group: how long a message waits before it asks whether its peer has left, and a doomed
-# collective for the goodbyes of all who are to blame.
+# In a large group: how long a message waits before it asks whether its peer has left.
 _INQUIRY_SECONDS = 0.3
 
 # How long a call waits before, and between, looks at the processes of this node.
@@ -97,10 +96,11 @@ class Watch:
             control.inquire(awaited - senders, of_witnesses=True)
 
     def _knows_who_left(self, now: float) -> bool:
+        """In a large group it has heard of a few, and all of them are to blame."""
         control = self._control
         if not control.news.is_loud and not self._blame_at:
             control.inquire(control.peers)
-            self._blame_at = now + _INQUIRY_SECONDS
+            self._blame_at = now + _ROLL_CALL_SECONDS
         return control.news.is_loud or now > self._blame_at or not control.present
 
     def departure(self, operation: Operation) -> Cause | None:

@@ -84,6 +84,7 @@ assert world.allgather(np.ones(1000)).all() and world.broadcast(np.ones(LARGE)).
 note("large calls")
 groups = [world.split(0, key=-world.rank), world.subgroup(range(world.size))]
 note("split")
+world.barrier()  # so that no goodbye is counted too early
 for group in groups:
     group.close()
 MPI.Finalize()
@@ -103,7 +104,6 @@ def test_no_stage_of_a_job_costs_a_message_for_each_rank(size):
     assert len(reports) == size and job.stderr == "", job
     for stage, most in MOST_BY_STAGE.items():
         counts = [report[stage] / math.log2(size) for report in reports]
-        print(size, stage, max(counts), statistics.mean(counts))
         # Who passes a goodbye on depends on who leaves first.
         assert (statistics.mean(counts) if stage == "exit" else max(counts)) <= most, reports
         assert max(counts) <= 1.5 * most, reports
