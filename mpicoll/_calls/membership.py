@@ -165,7 +165,7 @@ def plan_subgroup(agreement: Agreement, call: Call) -> Plan:
             raise Refusal(error)
         return recipe.ranks
 
-    return Plan(run)
+    return Plan(run, invited=tuple(ring) if size > FEW_RANKS else ())
 
 
 def _discord(context: str, said: dict[int, Invitation]) -> Discord:

@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from mpicoll import _settings as settings
 from mpicoll._engine.call import BARRIER, Call
 from mpicoll._engine.inner import Inner, Program
+from mpicoll._engine.progress import is_interruption
 from mpicoll._faults.members import Roster
 from mpicoll.errors import name_bytes
 
@@ -44,6 +45,8 @@ class NodeFile:
         try:
             yield
         except (OSError, ValueError) as error:
+            if is_interruption(error):
+                raise
             self._note(f"{failing} ({getattr(error, 'strerror', None) or error})")
 
     def _note(self, trouble: str) -> None:
@@ -66,8 +69,9 @@ class NodeFile:
                     self.descriptor = -1 if self.problem else os.open(path, os.O_RDWR)
             yield from self._inner.run(Call(BARRIER))
         finally:
-            with suppress(OSError):  # every rank tries, in case the leader dies first
-                os.unlink(path)
+            with suppress(FileNotFoundError):  # every rank tries, in case the leader dies first
+                if self.descriptor >= 0:
+                    os.unlink(path)
 
     def _make(self, path: str) -> None:
         space = os.statvfs(self._folder)
@@ -80,7 +84,6 @@ class NodeFile:
             )
             return
         self.descriptor = os.open(path, os.O_CREAT | os.O_EXCL | os.O_RDWR, 0o600)
-        os.ftruncate(self.descriptor, self._nbytes)
 
     def reserve(self, start: int, end: int) -> Program[None]:
         """So that a full file system is an error here, and not SIGBUS later."""

@@ -25,3 +25,4 @@ class Plan(NamedTuple):
     plain: Call | None = None
     deliver: Callable[[Any], Any] = _unchanged
     origin: Origin = Origin.NUMPY
+    invited: tuple[int, ...] = ()  # of a subgroup whose members do not all hear from each other

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import mmap
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
@@ -14,6 +12,7 @@ from mpicoll._arrays.dtypes import Spec, element_of, numpy_dtype, spec_of
 from mpicoll._calls.agreement import Agreement
 from mpicoll._calls.node_file import NodeFile
 from mpicoll._calls.plan import Plan
+from mpicoll._engine import _native
 from mpicoll._engine._native import UNSIZED, Operation
 from mpicoll._engine.call import BARRIER, BROADCAST, Call, checked_rank
 from mpicoll._engine.inner import Program
@@ -32,8 +31,7 @@ def plan_zeros(agreement: Agreement, call: Call) -> Plan:
 
     def program(_: Operation | None) -> Program[HostBuffer]:
         yield from agreement.agree(Step(BARRIER, spec=spec))
-        (memory,) = yield from _map(agreement, spec, [mmap.ACCESS_WRITE])
-        return _as_array(memory, spec)
+        return np.ndarray(spec.shape, numpy_dtype(spec.element), (yield from _map(agreement, spec)))
 
     return Plan(program)
 
@@ -53,31 +51,24 @@ def plan_broadcast(agreement: Agreement, call: Call) -> Plan:
         order.leave(arrays.work)  # nothing is launched on NCCL
         yield from agreement.agree(step)
         assert step.spec is not None
-        writers = _writers(agreement.roster.nodes, step.root)
-        # Two mappings, so that not even a writer's result can be made writable.
-        ways = [mmap.ACCESS_READ, *[mmap.ACCESS_WRITE] * (rank in writers)]
-        memory, *writable = yield from _map(agreement, step.spec, ways)
+        memory = yield from _map(agreement, step.spec)
         if rank == step.root:
-            yield from _fill(agreement, writable[0], step.source)
-        if writable:
-            yield from _pass_down(agreement, np.frombuffer(writable[0], np.uint8), writers)
+            yield from _fill(agreement, memory, step.source)
+        if rank in (writers := _writers(agreement.roster.nodes, step.root)):
+            yield from _pass_down(agreement, memory, writers)
         yield from agreement.agree(Step(BARRIER))
-        return _as_array(memory, step.spec)
+        _native.seal_bytes(memory)
+        return np.ndarray(step.spec.shape, numpy_dtype(step.spec.element), memory)
 
     return Plan(program)
 
 
-def _as_array(memory: Any, spec: Spec) -> HostBuffer:
-    """Not by np.ndarray(buffer=), which would let a program unmap the memory under the array."""
-    return np.ndarray(spec.shape, numpy_dtype(spec.element), np.frombuffer(memory, np.uint8))
-
-
-def _map(agreement: Agreement, spec: Spec, ways: list[int]) -> Program[list[Any]]:
-    """The node's zeroed memory, in each way of access. Raises on all ranks or on none."""
+def _map(agreement: Agreement, spec: Spec) -> Program[HostBuffer]:
+    """The node's zeroed bytes. Raises on all ranks or on none."""
     inner, roster, nbytes = agreement.inner, agreement.roster, spec.nbytes
     if not nbytes:
-        return [b"" if way == mmap.ACCESS_READ else bytearray() for way in ways]
-    maps: list[Any] = []
+        return _native.map_bytes(-1, 0)
+    mapped: list[HostBuffer] = []
     with NodeFile(inner, roster, nbytes) as file:
         if roster.local_rank == 0 and nbytes > (room := available_memory()):
             file.problem = (
@@ -90,19 +81,16 @@ def _map(agreement: Agreement, spec: Spec, ways: list[int]) -> Program[list[Any]
         start = roster.local_rank * share
         yield from file.reserve(start, min(start + share, nbytes))
         with file.noting("the array cannot be mapped"):
-            if file.descriptor >= 0:
-                maps = [mmap.mmap(file.descriptor, nbytes, access=way) for way in ways]
-            elif not file.problem:
-                own = memoryview(mmap.mmap(-1, nbytes))
-                maps = [own.toreadonly() if way == mmap.ACCESS_READ else own for way in ways]
+            if not file.problem:
+                mapped.append(_native.map_bytes(file.descriptor, nbytes))
     problems = yield from inner.allgather_objects(file.problem)
     try:
         raise_first_problem(problems, range(inner.size))
     except Unavailable as reason:
-        maps.clear()  # which the error's traceback would keep
+        mapped.clear()  # which the error's traceback would keep
         text = f"{agreement.context}: {reason}. The group still works."
         raise Refusal(MemoryError(text)) from None
-    return maps
+    return mapped.pop()
 
 
 def _writers(nodes: tuple[int, ...], root: int) -> list[int]:
@@ -125,8 +113,7 @@ def _parts(target: HostBuffer, source: HostBuffer) -> Iterator[tuple[HostBuffer,
         yield from _parts(target[middle:], source[middle:])
 
 
-def _fill(agreement: Agreement, memory: Any, source: Buffer) -> Program[None]:
-    flat = np.frombuffer(memory, np.uint8)
+def _fill(agreement: Agreement, flat: HostBuffer, source: Buffer) -> Program[None]:
     if isinstance(source, DeviceBuffer):
         transport, data = agreement.router.staged(agreement.arrays.work), as_bytes(source)
         for at in range(0, len(flat), _CHUNK_BYTES):

@@ -34,6 +34,7 @@ class Task(Protocol):
     """Python's part of one operation."""
 
     works: list[Any]
+    plan: Any
     def conclude(self, result: Any) -> Any:
         """What the caller gets, from what the engine or the program gave."""
     def discard(self) -> None:
@@ -241,6 +242,12 @@ def array_key(element_key: int, shape: tuple[int, ...], /) -> int: ...
 def entries_key(keys: tuple[Any, ...] | None, array_keys: tuple[int, ...], /) -> int: ...
 def segment_offset(rank: int, size: int, /) -> int:
     """Where a rank's part of the segment starts. With `rank == size`, the segment's length."""
+
+def map_bytes(descriptor: int, length: int, /) -> NDArray[Any]:
+    """A file's bytes, mapped while any view lives; with -1, zeros that are in no file."""
+
+def seal_bytes(mapped: NDArray[Any], /) -> None:
+    """Makes what `map_bytes` gave read-only for good, also to libraries that ignore the flag."""
 
 def traffic() -> tuple[int, int, int]:
     """The sends and receives that this process's engines have given MPI, and the bytes sent."""

@@ -76,6 +76,11 @@ def start() -> None:
         _helper.start()
 
 
+def is_running() -> bool:
+    """Whether peers are answered while the program is outside mpicoll."""
+    return _helper is not None
+
+
 def stop() -> None:
     global _helper
     helper, _helper = _helper, None

@@ -7,13 +7,14 @@ import struct
 from collections.abc import Collection
 from typing import NamedTuple
 
-from mpicoll._engine._native import BARE_ANSWER, QUESTION, Engine
+from mpicoll._engine._native import BARE_ANSWER, QUESTION, Engine, Operation
 from mpicoll._engine.call import Kind
 from mpicoll._faults.cause import Cause
 from mpicoll._faults.farewell import Farewell, Order, Report, Tally
 from mpicoll._faults.goodbyes import Book, Goodbye, Goodbyes, Inquiry
 from mpicoll._faults.late_ranks import Informant, Whereabouts, held_up
 from mpicoll._faults.members import FEW_RANKS, Roster
+from mpicoll.errors import logger
 
 # The number of the collective in which the asker waits; 0 for a message.
 _QUESTION = struct.Struct("=BQ")
@@ -26,6 +27,7 @@ class Answer(NamedTuple):
     entered: int  # how many collectives the answering rank has issued
     whereabouts: Whereabouts
     is_bare: bool = False
+    joining: int = 0  # a hash of the members of the large subgroup that it is making
 
 
 class Transfer(NamedTuple):
@@ -45,6 +47,11 @@ class Leftovers(NamedTuple):
     records: bool
 
 
+def invited_by(operation: Operation) -> tuple[int, ...]:
+    """The members of a subgroup in which a rank waits for others that may only be waiting too."""
+    return () if operation.task is None else operation.task.plan.invited
+
+
 class Control:
     def __init__(self, engine: Engine, roster: Roster, informant: Informant) -> None:
         self.engine, self.rank, self.size = engine, engine.rank, engine.size
@@ -59,6 +66,7 @@ class Control:
         self._inbox: list[tuple[int, bytes]] = []
         # Records, but for the farewell's, and for bare answers, which a counted one follows.
         self._sent = self._received = 0
+        self._sent_blindly: set[int] = set()
 
     @property
     def unreached(self) -> set[int]:
@@ -90,13 +98,14 @@ class Control:
         self.news.inquire(ranks, of_witnesses=of_witnesses)
         self.news.flush()
 
-    def say_goodbye(self, cause: Cause | None, manner: str) -> None:
+    def say_goodbye(self, cause: Cause | None, manner: str, *, will_answer: bool) -> None:
         """If a signal cuts this short, it goes on from there when it is called again."""
         engine, books = self.engine, dict[int, Book]()
         for peer, tag, sent, received in engine.ledger():
             book = books.setdefault(peer, Book({}, {}, engine.packets(peer)[0]))
             book.sent[tag], book.received[tag] = sent, received
-        self.news.say(Goodbye(self.rank, engine.completed, books, cause, manner, self.milestone))
+        own = Goodbye(self.rank, engine.completed, books, cause, manner, self.milestone)
+        self.news.say(own, will_answer=will_answer)
         self.news.flush()
 
     def speak_up(self) -> None:
@@ -138,7 +147,25 @@ class Control:
             if isinstance(record, Goodbye):
                 self.engine.become_wary()
             self.news.hear(peer, record)
+            if isinstance(record, Goodbye) and record.rank in self._sent_blindly:
+                self._report_losses(record)
         return True
+
+    def note_send(self, peer: int) -> None:
+        """It has ended after some rank's goodbye, and its peer may have left as well."""
+        if not self.news.is_loud and peer not in self._sent_blindly:
+            self._sent_blindly.add(peer)
+            self.inquire([peer])
+
+    def _report_losses(self, goodbye: Goodbye) -> None:
+        peer, received = goodbye.rank, goodbye.book_of(self.rank).received
+        sent = sum(sent for to, _, sent, _ in self.engine.ledger() if to == peer)
+        self._sent_blindly.discard(peer)
+        if lost := sent - sum(received.values()):
+            logger.error(
+                "mpicoll: rank %d %s without receiving %d of rank %d's messages on group %r.",
+                *(peer, goodbye.manner, lost, self.rank, self.informant.group),
+            )
 
     def _answer(self, peer: int, number: int) -> None:
         if self.engine.is_halted:
@@ -148,7 +175,8 @@ class Control:
             self.lowest_asker = {number: min(peer, self.lowest_asker.get(number, peer))}
         entered = self.engine.issued
         whereabouts = self.informant.tell(is_late=not number or entered < number)
-        self._send(peer, pickle.dumps(Answer(number, entered, whereabouts)))
+        invited = () if number else next(filter(None, map(invited_by, self.engine.pending())), ())
+        self._send(peer, pickle.dumps(Answer(number, entered, whereabouts, False, hash(invited))))
 
     def strands(self, peer: int, transfer: Transfer) -> bool:
         """Whether this peer has left without doing its half of the transfer."""

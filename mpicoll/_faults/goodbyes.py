@@ -61,16 +61,17 @@ class Goodbyes:
         self.sent = 0  # records
         self._earliest = math.inf
         self._askers: defaultdict[int, set[int]] = defaultdict(set)
-        self._asked: set[int] = set()
+        self._asked: dict[bool, set[int]] = {False: set(), True: set()}  # of witnesses or not
         self._due: deque[tuple[int, Goodbye | Inquiry]] = deque()
         self._told: dict[tuple[int, int, bool], None] = {}
 
-    def say(self, own: Goodbye) -> None:
+    def say(self, own: Goodbye, *, will_answer: bool) -> None:
+        """A rank that may not answer inquiries for a long time tells every peer."""
         self.own = own
         if self.is_loud or own.cause is not None:
             self.speak_up()
         else:
-            self._tell(own, own.books)
+            self._tell(own, own.books if will_answer else range(self._size))
             self._learn(own)
 
     def speak_up(self) -> None:
@@ -81,11 +82,12 @@ class Goodbyes:
         self.is_loud = True
 
     def inquire(self, ranks: Iterable[int], *, of_witnesses: bool = False) -> None:
-        """A rank's neighbours can answer for it while it is busy outside mpicoll."""
-        for about in set(ranks) - self._asked - self.known.keys() - {*self.neighbours, self._rank}:
+        """A rank's neighbours can answer for it if it is dead, or holds the GIL."""
+        asked = self._asked[of_witnesses]
+        for about in set(ranks) - asked - self.known.keys() - {*self.neighbours, self._rank}:
             witnesses = neighbours(about, self._size) if of_witnesses else []
             self._due += [(peer, Inquiry(about)) for peer in (about, *witnesses)]
-            self._asked.add(about)
+            asked.add(about)
 
     def hear(self, peer: int, record: Goodbye | Inquiry) -> None:
         if isinstance(record, Inquiry):

@@ -12,14 +12,16 @@ from threading import Lock
 from time import monotonic
 
 from mpicoll import _settings as settings
-from mpicoll._engine import _native
+from mpicoll._engine import _native, progress
 from mpicoll._engine._native import Operation
 from mpicoll._engine.call import Kind
 from mpicoll._engine.inner import failure_of
 from mpicoll._faults.cause import REBUILD, RECOVER, Cause
-from mpicoll._faults.control import Control
+from mpicoll._faults.control import Control, Transfer
 from mpicoll._faults.watch import Watch
 from mpicoll.errors import GroupClosedError, TransportFailure, name_call, quote
+
+EXITED = "exited"  # a manner of leaving, after which the rank only waits for the others
 
 _POLLS_TO_CATCH_UP = 32
 # MPI's error usually follows a death, which that rank's neighbours are about to announce.
@@ -115,6 +117,9 @@ class GroupState:
             if cause := self._watch.departure(operation):
                 self._break(cause)
                 raise self._error_for(operation, self.cause or cause)
+            for transfer in map(Transfer._make, operation.transfers):
+                if transfer.place >= 0:
+                    self.control.note_send(transfer.peer)
 
     def breaks_by_departure(self, operation: Operation) -> bool:
         """For a holder of the lock."""
@@ -190,8 +195,10 @@ class GroupState:
         if self._is_settled:
             return
         cause = self.cause
+        manner = "failed" if cause else self._manner
+        will_answer = manner == EXITED or progress.is_running()
         # First, since an aborted kernel lets its peers' kernels end with garbage.
-        self.control.say_goodbye(cause, "failed" if cause else self._manner)
+        self.control.say_goodbye(cause, manner, will_answer=will_answer)
         if cause is not None:
             self.abort_transports()
             for operation in self.engine.pending():

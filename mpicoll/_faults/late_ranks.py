@@ -41,7 +41,7 @@ class Informant:
     """Speaks for one group, from whichever thread reads the question."""
 
     def __init__(self, group: str, history: History) -> None:
-        self._group, self._history = group, history
+        self.group, self._history = group, history
         self._thread = get_ident()
         _informants.setdefault(self, None)
 
@@ -52,7 +52,7 @@ class Informant:
             return Whereabouts(last_call, "")
         for other in _informants.alive():
             if other is not self and (pending := other._history.oldest_pending()):
-                last_call += f"; on group {other._group!r}, {pending}"
+                last_call += f"; on group {other.group!r}, {pending}"
                 break
         frames = sys._current_frames()
         frame = frames.get(self._thread) or frames.get(main_thread().ident or 0)

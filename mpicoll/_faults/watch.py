@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from mpicoll._engine._native import Operation
 from mpicoll._engine.call import POINT_TO_POINT
 from mpicoll._faults.cause import Cause
-from mpicoll._faults.control import Control, Transfer
+from mpicoll._faults.control import Control, Transfer, invited_by
 from mpicoll._faults.late_ranks import Whereabouts, summarise
 from mpicoll.errors import logger, name_call, name_ranks
 
@@ -59,13 +59,25 @@ class Watch:
         self._message_roll_call: _RollCall | None = None
         self._pulse = max(_PULSE_SECONDS, _PULSE_SECONDS_PER_PROCESS * len(control.roster.on_node))
         self._pulse_at = self._blame_at = 0.0
+        self._missed_at: dict[int, float] = {}
 
     def vanished(self, oldest: Operation, now: float) -> set[int]:
         """The ranks that are seen to have died with no goodbye."""
         if now < max(self._pulse_at, oldest.started) + self._pulse:
             return set()
         self._pulse_at = now
-        return self._control.roster.dead() - self._control.goodbyes.keys()
+        control = self._control
+        dead = control.roster.dead() - control.goodbyes.keys()
+        if control.news.is_loud:
+            return dead
+        # It may have said one to its neighbours alone.
+        control.inquire(dead, of_witnesses=True)
+        return {
+            rank
+            for rank in dead
+            if rank in control.news.neighbours
+            or now > self._missed_at.setdefault(rank, now) + _ROLL_CALL_SECONDS
+        }
 
     def doom(self, pending: list[Operation], now: float) -> Cause | None:
         """The cause, if some pending operation can no longer finish. Warns of long waits."""
@@ -169,15 +181,21 @@ class Watch:
         # What Python runs waits in its inner operations.
         awaited = _awaited(operation) or [p for o in messages if o.is_inner for p in _awaited(o)]
         late = (self._control.peers or [0]) if -1 in awaited else awaited
-        if not expired:
+        invited = invited_by(operation)
+        if not expired and not invited:
             self._warn(operation, set(late), waited)
             return None
         roll_call = self._message_roll_call
         asker = roll_call and roll_call.operation
         if roll_call is None or not asker or asker.done:
-            self._message_roll_call = self._ask(operation, now, is_final=True)
+            self._message_roll_call = self._ask(operation, now, is_final=expired)
         elif asker is operation and self._is_over(roll_call, now):
-            return self._timeout(operation, roll_call, set(late), "did not complete")
+            there = {p for p, a in self._control.answers[0].items() if a.joining == hash(invited)}
+            absent = set(invited) - there - {self._control.rank} or set(late)
+            if roll_call.is_final:
+                return self._timeout(operation, roll_call, absent, "did not complete")
+            self._warn(operation, absent, waited)
+            self._message_roll_call = None
         return None
 
     def _late_collective(

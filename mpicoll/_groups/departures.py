@@ -13,7 +13,7 @@ from mpi4py import MPI
 from mpicoll import _settings as settings
 from mpicoll._engine import _native, progress
 from mpicoll._engine.link import Link
-from mpicoll._faults.group_state import GroupState
+from mpicoll._faults.group_state import EXITED, GroupState
 from mpicoll._faults.members import lost_ranks
 from mpicoll._gpu.nccl.connection import finish_aborts
 from mpicoll._groups.member import Member
@@ -144,7 +144,7 @@ def _leave_all() -> None:
             member.state.cancel_unmatched_receives()
         # Also before the goodbyes, which peers wait for, so that they have it when they exit.
         _resign_from([*members, *_process.unsettled])
-        progress.poll_until(lambda: all([m.state.close_if_idle("exited") for m in members]), None)
+        progress.poll_until(lambda: all([m.state.close_if_idle(EXITED) for m in members]), None)
         _resign_from(members)
         _await_goodbyes()
         if _process.broken_links and not is_resilient():

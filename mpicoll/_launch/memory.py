@@ -13,6 +13,8 @@ _CGROUPS = {
     "": ("", "memory.max", ("anon", "shmem")),
     "memory": ("memory", "memory.limit_in_bytes", ("total_rss", "total_shmem")),
 }
+# Not any OSError, since a signal handler's TimeoutError is one.
+_HIDDEN = FileNotFoundError, PermissionError
 
 
 def _numbers(path: Path) -> dict[str, int]:
@@ -29,16 +31,17 @@ def _room_in_cgroups(root: Path) -> Iterator[int]:
         own = Path(name.lstrip("/"))
         for group in (own, *own.parents):
             folder = root / "sys/fs/cgroup" / mount / group
-            with suppress(OSError, ValueError, KeyError):  # hidden, or "max"
-                used = _numbers(folder / "memory.stat")
-                yield int((folder / limit).read_text()) - sum(used[entry] for entry in held)
+            with suppress(*_HIDDEN):
+                if (most := (folder / limit).read_text().strip()).isdigit():  # else "max"
+                    used = _numbers(folder / "memory.stat")
+                    yield int(most) - sum(used.get(entry, 0) for entry in held)
 
 
 def available_memory(root: Path = Path("/")) -> float:
     """In bytes. Infinite where Linux does not say."""
     rooms: list[float] = [math.inf]
-    with suppress(OSError, KeyError):
+    with suppress(*_HIDDEN, KeyError):
         rooms.append(_numbers(root / "proc/meminfo")["MemAvailable:"] << 10)
-    with suppress(OSError):
+    with suppress(*_HIDDEN):
         rooms.extend(_room_in_cgroups(root))
     return max(min(rooms), 0)

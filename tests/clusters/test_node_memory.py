@@ -66,6 +66,24 @@ if world.rank == 0:
     assert "using MPI" in job.stderr, job
 
 
+def test_a_handlers_exception_is_not_taken_for_a_lack_of_memory():
+    check(
+        """
+        def ring(*_):
+            raise TimeoutError("my alarm")
+
+        world = mpicoll.init()
+        signal.signal(signal.SIGALRM, ring)
+        if world.rank == 1:
+            os.posix_fallocate = lambda *_: signal.raise_signal(signal.SIGALRM)
+        with raises(TimeoutError if world.rank else PeerError, "my alarm"):
+            world.zeros_shared(100)
+        """,
+        ranks=2,
+        env={"MPI4PY_RC_THREAD_LEVEL": "single"},
+    )
+
+
 TABLE = """
 import json, os, resource, time
 import numpy as np

@@ -62,7 +62,7 @@ class Network:
 
     def leave(self, rank, cause=None):
         self.controls[rank].engine.is_halted = True
-        self.controls[rank].say_goodbye(cause, "closed the group")
+        self.controls[rank].say_goodbye(cause, "closed the group", will_answer=True)
         self.poll(rank)
 
 

@@ -125,3 +125,97 @@ def test_survivors_shrink_and_a_rank_that_exits_early_is_not_taken_for_dead():
         env={"MPICOLL_EXIT_TIMEOUT": "1"},
         timeout=180,
     )
+
+
+def test_a_member_that_never_calls_subgroup_is_named_and_none_that_waits_for_it():
+    job = check(
+        """
+        world = mpicoll.init()
+        if world.rank == 6:
+            wait_for("gave up")
+        else:
+            if world.rank == 0:  # whose deadline comes first, once all others are in the call
+                wait_for("waiting", ranks=[1, 2, 3, 4, 5, 7, 8, 9, 10, 11])
+                world.timeout = 0.3
+            else:
+                once_waiting(announce, "waiting", world.rank)
+            with raises(CollectiveTimeout, "rank 6 did not complete subgroup", ranks=[6]):
+                world.subgroup(range(12))
+            announce("gave up")
+        """,
+        ranks=12,
+        env={"MPICOLL_WARN_AFTER": "1"},
+        timeout=180,
+    )
+    assert all("6" in line.partition(" s for ")[2] for line in job.stderr.splitlines()), job
+
+
+LEAVE_IN_TURN = """
+world = mpicoll.init()
+group = world.dup()
+for leaver in (9, 6):  # Only the first one's goodbye is passed on to all.
+    if world.rank == leaver:
+        group.close()
+    while 9 not in group._state.control.goodbyes and world.rank != 9 and leaver == 9:
+        group._is_usable()
+    world.barrier()
+"""
+
+
+def test_sends_to_a_rank_that_has_left_are_never_lost_in_silence():
+    job = check(
+        LEAVE_IN_TURN
+        + """
+if world.rank == 0:
+    with raises(PeerError, "closed the group", ranks=[6]):
+        while True:
+            group.send(1, 6)
+            time.sleep(0.01)
+world.barrier()
+""",
+        ranks=12,
+        timeout=180,
+    )
+    assert "rank 6 closed the group without receiving" in job.stderr, job
+
+
+def test_the_death_of_a_rank_that_had_left_harms_nobody():
+    check(
+        LEAVE_IN_TURN
+        + """
+pids = world.allgather(os.getpid())
+world.close()
+announce("ready", world.rank)
+wait_for("ready", ranks=range(12))
+if world.rank == 6:
+    os._exit(0)
+elif world.rank == 0:
+    assert group.recv(3) == 3
+    announce("received")
+elif world.rank == 3:
+    while os.path.exists(f"/proc/{pids[6]}"):
+        time.sleep(0.05)
+    time.sleep(1.5)  # for rank 0 to see that
+    group.send(3, 0)
+wait_for("received")
+""",
+        ranks=12,
+        lost=1,
+        timeout=180,
+    )
+
+
+def test_without_threads_a_rank_that_closes_tells_all_since_it_will_not_answer():
+    check(
+        LEAVE_IN_TURN
+        + """
+if world.rank == 0:
+    with raises(PeerError, "closed the group", ranks=[6]):
+        group.recv(6)
+    announce("told")
+wait_for("told")
+""",
+        ranks=12,
+        env={"MPI4PY_RC_THREAD_LEVEL": "single"},
+        timeout=180,
+    )

@@ -91,3 +91,15 @@ def test_wrappers_and_dummy_have_one_too(world):
                     group.dup().close()
             calls = [(call.shape, call.state) for call in group.history() if call.call != "dup"]
             assert calls == [((1,), "done"), ((2,), "done"), ((3,), "done")]
+
+
+def test_a_dtype_that_only_the_history_holds_may_make_calls_as_it_goes(world):
+    class Owner:
+        def __del__(self):
+            seen.append(len(world.history()))
+
+    seen = []
+    world.allreduce(np.ones(1, np.dtype("f4", metadata={"owner": Owner()})), out=np.ones(1, "f4"))
+    for _ in range(65):
+        world.barrier()
+    assert seen == [64]

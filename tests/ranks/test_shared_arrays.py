@@ -1,4 +1,5 @@
 import gc
+import os
 
 import numpy as np
 import pytest
@@ -77,6 +78,12 @@ def test_memory_lives_as_long_as_any_view_and_outlives_its_group(world):
     assert [view.tolist() for view in views] == [[2, 3, 4, 5], [0, 0]]
     del views
     assert mappings() == before
+
+
+def test_they_hold_no_descriptors(world):
+    before = len(os.listdir("/proc/self/fd"))
+    tables = [world.zeros_shared(1) for _ in range(20)]
+    assert len(os.listdir("/proc/self/fd")) < before + len(tables) / 2  # MPI may connect meanwhile
 
 
 def test_every_wrapper_has_them(world):

@@ -106,6 +106,7 @@ typedef struct Operation {
     PyObject *scratch; /* stands in for a strided `out` */
     PyObject *references[INLINE_REFERENCES], *more_references;
     PyObject *task, *trace_id, *callbacks;
+    PyObject *old_dtype; /* of the call whose record it took over */
     PyObject *result, *error, *envelope, *excused;
     alignas(16) char room[INLINE_ROOM];
 } Operation;
@@ -270,6 +271,11 @@ PyObject *engine_trade(Engine *, PyObject *);
 
 /* engine_type.c */
 void engine_halt(Engine *, bool is_broken);
+
+/* mapping.c. A descriptor below 0 stands for memory that only forked children share. */
+void *map_file(int descriptor, size_t bytes); /* NULL with an error */
+PyObject *map_bytes(PyObject *module, PyObject *args);
+PyObject *seal_bytes(PyObject *module, PyObject *args);
 
 /* port_type.c. These serve an engine's control port too. */
 int read_address(PyObject *, void *address);

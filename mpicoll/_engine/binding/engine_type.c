@@ -124,10 +124,9 @@ static PyObject *attach(Engine *self, PyObject *args)
     if (size > MOST_LOCAL_RANKS || rank < 0 || rank >= size)
         return PyErr_Format(PyExc_ValueError, "a segment takes at most %d ranks", MOST_LOCAL_RANKS);
     size_t bytes = shm_offset(size, size);
-    int flags = descriptor < 0 ? MAP_PRIVATE | MAP_ANONYMOUS : MAP_SHARED;
-    void *memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, flags, descriptor, 0);
-    if (memory == MAP_FAILED)
-        return PyErr_SetFromErrno(PyExc_OSError);
+    void *memory = map_file(descriptor, bytes);
+    if (!memory)
+        return NULL;
     struct link *local = shm_link(memory, rank, size, self->core.address.rank);
     if (!local) {
         munmap(memory, bytes);

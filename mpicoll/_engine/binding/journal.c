@@ -35,7 +35,11 @@ void journal_begin(Operation *operation, const struct array *shown, PyObject *de
     record->element = shown->element;
     for (int axis = 0; axis < shown->ndim && axis < OWN_DIMS; axis++)
         record->shape[axis] = shown->shape[axis];
-    replace(&record->dtype, shown->ndim < 0 ? NULL : (PyObject *)shown->dtype);
+    PyObject *dtype = shown->ndim < 0 ? NULL : (PyObject *)shown->dtype;
+    if (record->dtype != dtype) { /* The lock may be held, and a dtype may own any object. */
+        operation->old_dtype = record->dtype;
+        record->dtype = Py_XNewRef(dtype);
+    }
     replace(&record->label, operation->label);
     replace(&record->error, NULL);
     replace(&record->details, details);

@@ -199,6 +199,8 @@ static struct PyModuleDef definition = {
         METHOD("array_key", array_key, METH_VARARGS),
         METHOD("entries_key", entries_key, METH_VARARGS),
         METHOD("segment_offset", segment_offset, METH_VARARGS),
+        METHOD("map_bytes", map_bytes, METH_VARARGS),
+        METHOD("seal_bytes", seal_bytes, METH_VARARGS),
         METHOD("traffic", get_traffic, METH_NOARGS),
         METHOD("select_kernels", select_kernels, METH_VARARGS),
         METHOD("view_tensor", view_tensor, METH_O),

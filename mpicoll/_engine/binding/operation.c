@@ -96,6 +96,7 @@ void operation_release(Operation *self)
     Py_CLEAR(self->given_out);
     Py_CLEAR(self->counts);
     Py_CLEAR(self->scratch);
+    Py_CLEAR(self->old_dtype);
     Py_CLEAR(self->task);
     for (int index = 0; index < INLINE_REFERENCES && self->references[index]; index++)
         Py_CLEAR(self->references[index]);

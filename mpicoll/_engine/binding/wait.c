@@ -201,6 +201,17 @@ static bool is_rare_glance(int64_t now)
     return is_rare;
 }
 
+/* Polls of many requests are slow, so a spin also ends with the clock's next tick. */
+static void limit_spin(struct pace *pace, int64_t *tick)
+{
+    if (pace->spins % 4 != 3)
+        return;
+    int64_t now = coarse_now_ns();
+    if (*tick && now != *tick)
+        pace->spins = pace->most_spins;
+    *tick = now;
+}
+
 int wait_for(const struct goal *goal, double seconds)
 {
     struct pace pace = {.most_spins = goal->engine ? goal->engine->spins : 0, .yield_ns = YIELD};
@@ -210,7 +221,7 @@ int wait_for(const struct goal *goal, double seconds)
     bool is_locked = goal->has_polled; /* it stays so while this thread spins with the GIL */
     bool is_timed = seconds >= 0 && seconds < 1e9;
     int outcome = 0, moves = 0;
-    int64_t start = pace.now = is_timed ? now_ns() : 0, look_at = 0;
+    int64_t start = pace.now = is_timed ? now_ns() : 0, look_at = 0, tick = 0;
     bool is_visit = seconds != 0 || !is_rare_glance(start);
     is_inside = true;
     if (goal->operation)
@@ -240,6 +251,8 @@ int wait_for(const struct goal *goal, double seconds)
             pace.spins += PYTHON_SPINS;
         }
         moves += moved;
+        if (!released)
+            limit_spin(&pace, &tick);
         if (!released && has_polled && (moves > MOVES_WITH_THE_GIL || !pace_is_spinning(&pace))) {
             if (is_locked)
                 unlock();

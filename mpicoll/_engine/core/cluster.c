@@ -96,7 +96,9 @@ static const char *body_of(struct link *link, int rank) { return cluster_of(link
 
 static size_t chunk_for(struct link *link, size_t longest, bool per_peer, bool is_rooted)
 {
-    return shm_chunk(cluster_of(link)->placement.rails, longest, per_peer, is_rooted);
+    struct cluster *self = cluster_of(link);
+    return smaller(shm_chunk(self->placement.rails, longest, per_peer, is_rooted),
+                   self->network->moves->chunk_for(self->network, longest, per_peer, is_rooted));
 }
 
 static void open_round(struct link *link, size_t chunk, bool per_peer, bool in_place)

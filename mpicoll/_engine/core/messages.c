@@ -14,8 +14,9 @@ enum {
     /* Streams that a link may have in hand at once, each way, for one peer. */
     MOST_STREAMS = 8,
     /* MPI copies a stream inside the receiver's poll. So that two ranks that swap copy at the same
-     * time, each gives the other this many polls to accept before it starts to drain. */
+     * time, each gives the other this long to accept before it starts to drain. */
     GRACE_POLLS = 32,
+    GRACE_NS = 200 * 1000,
     /* Reading beats a stream if this rank has its own to pour, which together overflow the cache:
      * from this size if it has several, and else from this. */
     READ_FROM = 128 << 10,
@@ -32,6 +33,7 @@ struct peer {
     size_t vouchers;   /* for the first of `draining` */
     size_t offers;     /* that await their ACCEPT */
     int grace;
+    int64_t grace_ends;
     size_t used, owed; /* credit: this rank's with the peer, and the peer's that is due back */
     bool is_remote;
     uint64_t sent, received; /* packets that went by MPI */
@@ -286,8 +288,10 @@ static bool accept_next(struct engine *engine, struct peer *peer, struct half *r
     struct packet packet = {ACCEPT, is_over ? NEEDS_NO_STREAM : 0, .value = receive->number};
     if (!emit(engine, peer, packet, NULL, NULL))
         return false;
-    if (list_is_empty(&peer->draining))
+    if (peer->is_remote && list_is_empty(&peer->draining)) {
         peer->grace = GRACE_POLLS;
+        peer->grace_ends = now_ns() + GRACE_NS;
+    }
     if (is_over)
         complete(engine, receiver_of(receive), receive);
     else
@@ -345,7 +349,7 @@ static bool serve(struct engine *engine, struct peer *peer)
             enqueue(engine, peer, &peer->outbox, half, VOUCHING);
         }
     }
-    if (peer->offers && peer->grace) {
+    if (peer->offers && peer->grace && now_ns() < peer->grace_ends) {
         peer->grace--;
         moved = true;
     } else if ((half = first_of(&peer->draining))) {

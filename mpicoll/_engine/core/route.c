@@ -46,6 +46,13 @@ static algorithm *over_network(const struct link *link, const struct step *step)
     }
 }
 
+/* On average they are at least half as full as the fullest. */
+static bool has_even_nodes(const struct link *link)
+{
+    const struct placement *placement = link->has_nodes ? &cluster_of(link)->placement : NULL;
+    return placement && (int64_t)placement->rails * placement->nodes <= 2 * (int64_t)link->size;
+}
+
 algorithm *algorithm_for(const struct link *link, const struct step *step)
 {
     enum movement movement = step->movement;
@@ -53,9 +60,10 @@ algorithm *algorithm_for(const struct link *link, const struct step *step)
     bool is_tiny = link->size > RELAY_RANKS && step->longest <= RELAY_BYTES;
     if (link->is_flat || link->size == 1)
         return within_node(link, step);
-    if (is_tiny && (is_exchange || (movement == REDUCE_SCATTER && !link->has_nodes)))
+    if (is_tiny && (is_exchange || (movement == REDUCE_SCATTER && !has_even_nodes(link))))
         return exchange_by_relay;
-    if (!link->has_nodes)
+    /* Rails would carry a slot for each rank that a node lacks. */
+    if (!link->has_nodes || (movement == REDUCE_SCATTER && !has_even_nodes(link)))
         return over_network(link, step);
     /* Else to fold a node's ranks first would change their order. */
     if (is_scan(movement) && !cluster_of(link)->placement.is_in_blocks)
