@@ -113,7 +113,8 @@ def test_gloo_is_compared_and_the_json_keeps_all_of_version_1(tmp_path):
 
     assert (document["format"], document["version"]) == (stored["format"], stored["version"])
     assert types(document) == types(stored) | {("sets", dict)}
-    assert types(document["setting"]) == types(stored["setting"]) | {("torch", str)}
+    added = {("torch", str), ("placement", str), ("single_copy", bool)}
+    assert types(document["setting"]) == types(stored["setting"]) | added
     for row, old in zip(document["results"], stored["results"], strict=False):
         assert types(row) == types(old) | {
             ("gloo_us", float),

@@ -175,7 +175,8 @@ static PyObject *share_memory(Engine *self, PyObject *args)
     unlock();
     PyBuffer_Release(&nodes);
     if (!is_shared)
-        return fits ? PyErr_NoMemory() : PyErr_Format(PyExc_ValueError, "expected each rank's node");
+        return fits ? PyErr_NoMemory()
+                    : PyErr_Format(PyExc_ValueError, "expected each rank's node");
     /* A leader polls MPI, and the others wait for it. */
     self->spins = core->link->is_flat || core->local->rank ? SHARED_SPINS : NETWORK_SPINS;
     Py_RETURN_NONE;

@@ -44,7 +44,8 @@ static PyObject *hand_on(Frameless *self, PyObject *const *passed, Py_ssize_t fi
     if (type != self->type && !look_up_slot(self, type))
         return NULL;
     PyObject *callee = self->slot ? *(PyObject **)(void *)((char *)passed[0] + self->slot) : NULL;
-    if (!callee || !PyCFunction_CheckExact(callee) || PyCFunction_GET_FLAGS(callee) != METH_FASTCALL)
+    if (!callee || !PyCFunction_CheckExact(callee) ||
+        PyCFunction_GET_FLAGS(callee) != METH_FASTCALL)
         return PyObject_VectorcallMethod(self->callee, passed, (size_t)fields + 1, NULL);
     typedef PyObject *fast_function(PyObject *, PyObject *const *, Py_ssize_t);
     fast_function *function = (fast_function *)(void (*)(void))PyCFunction_GET_FUNCTION(callee);

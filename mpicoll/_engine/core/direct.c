@@ -79,7 +79,8 @@ static void tell(struct link *link, const struct step *step, bool is_willing)
 {
     link->moves->open_round(link, LINE, true, false);
     EACH_PEER(peer, link) {
-        const char *data = piece_for(step, peer).data, *word = !is_willing ? NULL : data ? data : "";
+        const char *data = piece_for(step, peer).data;
+        const char *word = !is_willing ? NULL : data ? data : "";
         link->moves->expect(link, peer, (struct piece){NULL, sizeof word});
         link->moves->put(link, peer, (struct piece){(char *)&word, sizeof word});
     }

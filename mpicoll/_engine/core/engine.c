@@ -371,7 +371,8 @@ void engine_stop(struct engine *engine)
         running->keeps = true;
         running->kept[0] = take(&engine->cursor.scratch.data);
         running->kept[1] = take(&engine->bucket);
-        running->kept[2] = link->has_nodes ? take(&cluster_of(link)->far.cursor.scratch.data) : NULL;
+        running->kept[2] =
+            link->has_nodes ? take(&cluster_of(link)->far.cursor.scratch.data) : NULL;
     }
     messages_abandon(engine);
     EACH(at, &engine->others) {

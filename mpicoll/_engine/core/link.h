@@ -56,7 +56,7 @@ struct moves {
      * What is read counts only if the link is not broken afterwards. */
     bool (*read)(struct link *, int peer, struct piece, const char *address);
 
-    /* The link whose `send`, `is_flushed`, `read` and streams reach a peer, and its number there. */
+    /* The link whose `send`, `is_flushed`, `read` and streams reach a peer, and its rank there. */
     struct link *(*carrier)(struct link *, int *peer);
 
     /* Packets keep their order between two ranks. `send` copies, and fails if there is no room. */

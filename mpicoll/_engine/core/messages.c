@@ -158,8 +158,9 @@ static void match(struct engine *engine, struct half *receive, struct mailbox *o
     if (packet->type == OFFER) {
         receive->number = packet->value;
         receive->address = packet->address;
-        bool reads = peer->carrier->can_read && engine->offered &&
-                     receive->stream.piece.bytes >= (engine->offered > 1 ? READ_FROM : READ_ONE_FROM);
+        size_t least = engine->offered > 1 ? READ_FROM : READ_ONE_FROM;
+        bool reads =
+            peer->carrier->can_read && engine->offered && receive->stream.piece.bytes >= least;
         enqueue(engine, peer, reads ? &peer->reading : &peer->accepting, receive, OFFERED);
         return;
     }

@@ -97,7 +97,8 @@ static inline size_t chunk_of(struct link *link, const struct step *step)
 /* 16-bit floats travel and accumulate as float32. */
 static inline size_t widening(const struct step *step) { return step->reducer.widen ? 2 : 1; }
 
-static inline void store_totals(const struct step *step, size_t at, size_t bytes, const char *totals)
+static inline void store_totals(const struct step *step, size_t at, size_t bytes,
+                                const char *totals)
 {
     if (step->reducer.narrow)
         step->reducer.narrow(step->target + at, totals, bytes);

@@ -364,7 +364,8 @@ static void unpack(const struct cluster *self, const struct step *step, const st
         for (int node = 0; node < self->placement.nodes; node++) {
             struct piece part = part_on(self, step, chunk, rail, node);
             if (part.bytes)
-                copy_into_result(step->longest * (size_t)self->link.size, part.data, at, part.bytes);
+                copy_into_result(step->longest * (size_t)self->link.size, part.data, at,
+                                 part.bytes);
             at += part.bytes;
         }
     }
@@ -411,7 +412,8 @@ static bool prepare(struct cluster *self, const struct step *step, struct cursor
     size_t buffers = STAGES + is_scan(step->movement);
     self->buffer_bytes = round_up(larger(bytes, 1), LINE);
     cursor->at = 0;
-    return !needs_buffers(step) || cursor_scratch(cursor, &self->link, buffers * self->buffer_bytes);
+    return !needs_buffers(step) ||
+           cursor_scratch(cursor, &self->link, buffers * self->buffer_bytes);
 }
 
 /* Reductions, broadcast and allgather. A scan needs its nodes' ranks in blocks. */
