@@ -8,8 +8,7 @@
 #if defined(__x86_64__)
 #include <immintrin.h>
 
-/* glibc's memcpy turns to `rep movsb` from about here, which on AMD processors is ten times slower
- * when the buffers are nearly a whole number of pages apart, as large arrays tend to be. */
+/* From about here glibc's memcpy may turn to `rep movsb`, whether or not that suits. */
 enum { OWN_LOOP_FROM = 2048 };
 /* The processor's own prefetch stops at the end of each page. It does for what another core has
  * just written, where more measures slower. */
@@ -48,6 +47,20 @@ __attribute__((target("avx2"))) static void streaming_avx2(char *to, const char 
     copy_lines(to, from, bytes, true);
     _mm_sfence();
 }
+
+/* `rep movsb` writes whole lines without first fetching them from the core that last read them.
+ * It is slow before the processors that have AVX-512, and on AMD's ten times slower when the
+ * buffers are nearly a whole number of pages apart, as large arrays tend to be. */
+static bool suits_string_move(const char *to, const char *from)
+{
+#if defined(__SANITIZE_THREAD__) || defined(__SANITIZE_ADDRESS__) /* which see no assembly */
+    (void)to, (void)from;
+    return false;
+#else
+    size_t ahead = ((uintptr_t)to - (uintptr_t)from) % 4096;
+    return __builtin_cpu_supports("avx512f") && (!ahead || (ahead >= 64 && ahead <= 4096 - 64));
+#endif
+}
 #endif
 
 /* Of one to two words. A call of memcpy would cost several times as much. */
@@ -70,7 +83,10 @@ void copy_cached(char *to, const char *from, size_t bytes)
     }
 #if defined(__x86_64__)
     if (bytes >= OWN_LOOP_FROM && __builtin_cpu_supports("avx2")) {
-        cached_avx2(to, from, bytes);
+        if (suits_string_move(to, from))
+            __asm__ volatile("rep movsb" : "+D"(to), "+S"(from), "+c"(bytes) : : "memory");
+        else
+            cached_avx2(to, from, bytes);
         return;
     }
 #endif
