@@ -1,7 +1,6 @@
 #define _POSIX_C_SOURCE 200809L
 #include "copy.h"
 
-#include <stdbool.h>
 #include <string.h>
 #include <time.h>
 
@@ -48,20 +47,24 @@ __attribute__((target("avx2"))) static void streaming_avx2(char *to, const char 
     _mm_sfence();
 }
 
-/* `rep movsb` writes whole lines without first fetching them from the core that last read them.
- * It is slow before the processors that have AVX-512, and on AMD's ten times slower when the
- * buffers are nearly a whole number of pages apart, as large arrays tend to be. */
+/* On AMD processors `rep movsb` is ten times slower when the buffers are nearly a whole number of
+ * pages apart, as large arrays tend to be. */
 static bool suits_string_move(const char *to, const char *from)
 {
-#if defined(__SANITIZE_THREAD__) || defined(__SANITIZE_ADDRESS__) /* which see no assembly */
-    (void)to, (void)from;
-    return false;
-#else
     size_t ahead = ((uintptr_t)to - (uintptr_t)from) % 4096;
-    return __builtin_cpu_supports("avx512f") && (!ahead || (ahead >= 64 && ahead <= 4096 - 64));
-#endif
+    return has_string_move() && (!ahead || (ahead >= 64 && ahead <= 4096 - 64));
 }
 #endif
+
+bool has_string_move(void)
+{
+    /* The sanitizers see no assembly. */
+#if defined(__x86_64__) && !defined(__SANITIZE_THREAD__) && !defined(__SANITIZE_ADDRESS__)
+    return __builtin_cpu_supports("avx512f");
+#else
+    return false;
+#endif
+}
 
 /* Of one to two words. A call of memcpy would cost several times as much. */
 static inline void copy_ends(char *to, const char *from, size_t bytes, size_t word)

@@ -2,8 +2,13 @@
 #ifndef MPICOLL_COPY_H
 #define MPICOLL_COPY_H
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+
+/* Whether copies use `rep movsb`, which writes whole lines without first fetching them from the
+ * core that last read them. Before the processors with AVX-512, a loop is faster. */
+bool has_string_move(void);
 
 void copy_cached(char *to, const char *from, size_t bytes);
 

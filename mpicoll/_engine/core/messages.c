@@ -18,9 +18,11 @@ enum {
     GRACE_POLLS = 32,
     GRACE_NS = 200 * 1000,
     /* Reading beats a stream if this rank has its own to pour, which together overflow the cache:
-     * from this size if it has several, and else from this. */
+     * from the first size if it has several, and else from the second. A stream of string moves
+     * keeps up until the third. */
     READ_FROM = 128 << 10,
     READ_ONE_FROM = 2 << 20,
+    READ_ANY_FROM = 4 << 20,
 };
 
 struct peer {
@@ -145,6 +147,12 @@ static bool make_room(struct engine *engine, struct work *work, uint8_t flags,
     return work->step.target;
 }
 
+static bool is_better_read(const struct engine *engine, size_t bytes)
+{
+    size_t least = engine->offered > 1 ? READ_FROM : READ_ONE_FROM;
+    return engine->offered && bytes >= (has_string_move() ? READ_ANY_FROM : least);
+}
+
 static void match(struct engine *engine, struct half *receive, struct mailbox *of_sender,
                   const struct packet *packet, const struct note *note, const char *payload)
 {
@@ -158,9 +166,7 @@ static void match(struct engine *engine, struct half *receive, struct mailbox *o
     if (packet->type == OFFER) {
         receive->number = packet->value;
         receive->address = packet->address;
-        size_t least = engine->offered > 1 ? READ_FROM : READ_ONE_FROM;
-        bool reads =
-            peer->carrier->can_read && engine->offered && receive->stream.piece.bytes >= least;
+        bool reads = peer->carrier->can_read && is_better_read(engine, receive->stream.piece.bytes);
         enqueue(engine, peer, reads ? &peer->reading : &peer->accepting, receive, OFFERED);
         return;
     }
