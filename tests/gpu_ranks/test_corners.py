@@ -101,9 +101,9 @@ def test_a_repeated_call_says_goodbye_before_it_aborts(world, group, monkeypatch
     def interrupted(*_):
         raise KeyboardInterrupt
 
-    def noting(*arguments):
+    def noting(*arguments, **options):
         events.append("goodbye")
-        say_goodbye(*arguments)
+        say_goodbye(*arguments, **options)
 
     x = late(1)
     group.allreduce(x, out=x)
