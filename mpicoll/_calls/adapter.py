@@ -133,10 +133,12 @@ class Adapter:
         if state.lock.locked() and task is not None and task.has_begun:
             return False
         with state.lock:
+            # Before `done`: any thread may conclude one that has ended, which drops its task.
+            task = operation.task
             if state.ended is not None or operation.done:
                 return False
             try:
-                return self._poll(operation)
+                return self._poll(operation, task)
             except (MemoryError, TransportFailure) as failure:
                 state.fail_transport(failure)
             except BaseException as error:
@@ -145,8 +147,7 @@ class Adapter:
                     raise
             return True
 
-    def _poll(self, operation: Operation) -> bool:
-        task: _Task | None = operation.task
+    def _poll(self, operation: Operation, task: _Task | None) -> bool:
         if task is None:
             call = Call(*operation.call)._replace(src=ANY_SOURCE)
             task = operation.task = self._task(operation, call)

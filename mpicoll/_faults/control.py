@@ -49,7 +49,7 @@ class Leftovers(NamedTuple):
 
 def invited_by(operation: Operation) -> tuple[int, ...]:
     """The members of a subgroup in which a rank waits for others that may only be waiting too."""
-    return () if operation.task is None else operation.task.plan.invited
+    return () if (task := operation.task) is None else task.plan.invited
 
 
 class Control:

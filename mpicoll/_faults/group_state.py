@@ -100,7 +100,7 @@ class GroupState:
                 if self.engine.failure < 0 or now > self._failed_at + _EXPLANATION_SECONDS:
                     raise failure_of(self.engine)
             # One half of a sendrecv may have failed on the device while the other waits for it.
-            for task in (o.task for o in pending if o.task is not None and not o.number):
+            for task in filter(None, [o.task for o in pending if not o.number]):
                 for work in task.works:
                     if work.check is not None:
                         work.check()
@@ -202,8 +202,8 @@ class GroupState:
         if cause is not None:
             self.abort_transports()
             for operation in self.engine.pending():
-                if operation.task is not None:
-                    operation.task.discard()
+                if (task := operation.task) is not None:
+                    task.discard()
                 operation.end(None, self._error_for(operation, cause))
         self._is_settled = True
 

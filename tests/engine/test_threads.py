@@ -94,3 +94,27 @@ def test_an_object_is_unpickled_by_the_thread_that_asked_for_it():
         """,
         ranks=2,
     )
+
+
+def test_a_held_call_that_one_thread_concludes_is_not_begun_again_by_another():
+    check(
+        """
+        def dawdle(frame, event, _):
+            if event == "call" and frame.f_code.co_filename.endswith("adapter.py"):
+                time.sleep(rng.uniform(0, 0.0005))
+
+        world = mpicoll.init()
+        rng = np.random.default_rng(world.rank)
+        threading.setprofile(dawdle)
+        for turn in range(60):
+            work = world.ibroadcast_shared(np.full(3, turn))
+            waiters = [threading.Thread(target=work.exception) for _ in range(3)]
+            for waiter in waiters:
+                waiter.start()
+            for waiter in waiters:
+                waiter.join()
+            assert work.wait().tolist() == [turn] * 3
+        assert world.allreduce(1) == 2
+        """,
+        ranks=2,
+    )

@@ -12,6 +12,7 @@ from memories import fetch
 from mpi4py import MPI
 
 import mpicoll
+from mpicoll._engine import progress
 from mpicoll._faults.control import Control
 from mpicoll._gpu import order
 
@@ -94,7 +95,7 @@ def test_a_fault_of_the_device_fails_the_call_at_once(
 
 @needs_double
 @needs_nccl
-def test_a_repeated_call_says_goodbye_before_it_aborts(world, group, monkeypatch):
+def test_a_repeated_call_says_goodbye_before_it_aborts(world, group, monkeypatch, request):
     """An aborted kernel lets its peers' kernels end, with garbage and no error."""
     events, say_goodbye = [], Control.say_goodbye
 
@@ -112,6 +113,9 @@ def test_a_repeated_call_says_goodbye_before_it_aborts(world, group, monkeypatch
     comm = Communicator(
         group, allReduce=interrupted, abort=lambda: (events.append("abort"), comm.real.abort())
     )
+    if progress.is_running():  # whose thread, which no signal strikes, could make the launch
+        progress.stop()
+        request.addfinalizer(progress.start)
     with pytest.raises((KeyboardInterrupt, mpicoll.PeerError)):
         group.allreduce(x, out=x)
     assert events == ["goodbye", "abort"]
