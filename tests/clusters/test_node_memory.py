@@ -101,7 +101,7 @@ peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
 assert table.sum() == x.sum()
 (line,) = [l for l in open("/proc/self/maps") if l.startswith(f"{table.ctypes.data:x}-")]
 growth = [private() - before[0], peak - before[1], line.split()[4]]
-os.write(1, f"<held {json.dumps(growth)}>".encode())
+os.write(1, f"<held {json.dumps(growth)}>\\n".encode())
 time.sleep(600)
 """
 

@@ -9,7 +9,6 @@ import textwrap
 import threading
 import time
 import traceback
-import tracemalloc
 from contextlib import closing
 from importlib.util import find_spec
 
@@ -306,23 +305,32 @@ def test_tensors():
 @pytest.mark.parametrize("split", ["shard", "dispatch"])
 @pytest.mark.wide
 def test_memory_is_flat_over_100_epochs(split):
-    pipe = getattr(Pipe(range(12)).shuffle(), split)().map(lambda n: np.full(9000, n)).batch(2)
-    threads = threading.active_count()
-    with Loader(pipe.fullsync(), workers=2) as loader:
+    """In a process of its own, since tracemalloc would count what pytest's threads hold too."""
+    source = f"""
+        import gc, itertools, tracemalloc
+        import numpy as np
+        pipe = Pipe(range(12)).shuffle().{split}().map(lambda n: np.full(9000, n)).batch(2)
+        with Loader(pipe.fullsync(), workers=2) as loader:
 
-        def in_use_after(epochs):
-            for number in range(epochs):
-                assert sum(1 for _ in itertools.islice(loader, 2 if number % 2 else None))
-            gc.collect()
-            return tracemalloc.get_traced_memory()[0]
+            def in_use_after(epochs):
+                for number in range(epochs):
+                    assert sum(1 for _ in itertools.islice(loader, 2 if number % 2 else None))
+                gc.collect()
+                sys._clear_type_cache()  # which slowly fills with 25 KiB of unpickled names
+                return tracemalloc.get_traced_memory()[0]
 
-        tracemalloc.start()
-        try:
+            tracemalloc.start()
             settled = in_use_after(10)
-            assert in_use_after(100) - settled < 20_000
+            growth = in_use_after(100) - settled
+        while threading.active_count() > 1:
+            time.sleep(0.01)
+        print(growth)
+    """
+    with start_script(source) as rank:
+        try:
+            assert int(rank.communicate(timeout=120)[0]) < 20_000
         finally:
-            tracemalloc.stop()
-    wait_until(lambda: threading.active_count() <= threads)
+            rank.kill()
 
 
 @pytest.mark.parametrize("kind", ["lines", "seeks", "folder"])
