@@ -99,10 +99,15 @@ def expected(call, inputs, rank, op, root, counts=None):
     return [pieces[rank] for pieces in inputs]
 
 
+def _comparable(actual, wanted):
+    """In native byte order, which a caller's `out` need not have."""
+    actual = actual if actual.dtype.isnative else actual.astype(actual.dtype.newbyteorder("="))
+    assert (actual.shape, actual.dtype) == (wanted.shape, wanted.dtype)
+    return actual
+
+
 def assert_same(actual, wanted):
-    assert actual.shape == wanted.shape
-    actual = actual.astype(actual.dtype.newbyteorder("=")) if not actual.dtype.isnative else actual
-    assert actual.dtype == wanted.dtype
+    actual = _comparable(actual, wanted)
     if actual.tobytes() == wanted.tobytes():
         return
     assert wanted.dtype in REDUCIBLE, f"the bytes differ: {actual} and {wanted}"
@@ -112,6 +117,6 @@ def assert_same(actual, wanted):
 
 def assert_close(actual, wanted, terms, largest):
     """To the rounding of summing that many terms, none larger than that, in their own dtype."""
-    assert (actual.shape, actual.dtype) == (wanted.shape, wanted.dtype)
+    actual = _comparable(actual, wanted)
     tolerance = terms * largest * float(ml_dtypes.finfo(wanted.dtype).eps)
     np.testing.assert_allclose(actual.astype(complex), wanted.astype(complex), 0, tolerance)

@@ -4,6 +4,7 @@ import gc
 import itertools
 import os
 import signal
+import sys
 import time
 import tracemalloc
 from itertools import islice
@@ -324,6 +325,7 @@ def test_memory_is_flat_over_100_epochs(world):
                 assert list(islice(loader, 2 if number % 2 else None))
             assert list(loader)
             gc.collect()
+            sys._clear_type_cache()  # which slowly fills with unpickled names
             return tracemalloc.get_traced_memory()[0]
 
         tracemalloc.start()
