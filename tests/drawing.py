@@ -23,8 +23,8 @@ def large_thresholds(size):
 
 
 @st.composite
-def scenarios(draw, size):
-    call = draw(st.sampled_from(reference.CALLS))
+def scenarios(draw, size, calls):
+    call = draw(st.sampled_from(calls))
     reduces = call in reference.REDUCTIONS
     dtype = draw(st.sampled_from(reference.REDUCIBLE + ([] if reduces else reference.ONLY_MOVED)))
     if draw(st.booleans()):
@@ -53,22 +53,31 @@ def scenarios(draw, size):
     )
 
 
+def _draw(strategy, count, seed):
+    drawn = []
+
+    @hypothesis.seed(seed)
+    @hypothesis.settings(
+        max_examples=count,
+        database=None,
+        deadline=None,
+        phases=[hypothesis.Phase.generate],
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+    @hypothesis.given(strategy)
+    def collect(scenario):
+        drawn.append(scenario)
+
+    collect()
+    return drawn
+
+
 def draw_on_all_ranks(group, count, seed):
     """Rank 0 draws, since Hypothesis need not draw alike in two processes."""
     drawn = []
     if group.rank == 0:
-
-        @hypothesis.seed(seed)
-        @hypothesis.settings(
-            max_examples=count,
-            database=None,
-            deadline=None,
-            phases=[hypothesis.Phase.generate],
-            suppress_health_check=list(hypothesis.HealthCheck),
-        )
-        @hypothesis.given(scenarios(group.size))
-        def collect(scenario):
-            drawn.append(scenario)
-
-        collect()
+        drawn = _draw(scenarios(group.size, reference.CALLS), count, seed)
+        # It draws in runs, and may miss a call even among hundreds.
+        for call in sorted(set(reference.CALLS) - {scenario.call for scenario in drawn}):
+            drawn += _draw(scenarios(group.size, [call]), 3, seed)
     return group.broadcast_object(drawn)
