@@ -17,8 +17,8 @@ MODULES = {
 
 # From the bottom. Each imports only itself and those before it. The empty name is the package.
 LAYERS = [
-    *("errors", "_settings", "_tables", "_weak", "_launch", "_engine", "_arrays", "_trace"),
-    *("_faults", "_gpu", "_calls", "work", "group", "_groups", ""),
+    *("errors", "_clock", "_settings", "_tables", "_weak", "_launch", "_engine", "_arrays"),
+    *("_trace", "_faults", "_gpu", "_calls", "work", "group", "_groups", ""),
     *("data", "testing", "torch", "notebook", "_cli", "__main__"),
 ]
 

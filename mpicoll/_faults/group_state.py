@@ -9,9 +9,9 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from threading import Lock
-from time import monotonic
 
 from mpicoll import _settings as settings
+from mpicoll._clock import awake
 from mpicoll._engine import _native, progress
 from mpicoll._engine._native import Operation
 from mpicoll._engine.call import Kind
@@ -89,9 +89,9 @@ class GroupState:
             self.control.poll()
             if self.engine.is_halted:
                 self._settle()
-            elif (now := monotonic()) > self._watch_at and (pending := self.engine.pending()):
+            elif (now := awake()) > self._watch_at and (pending := self.engine.pending()):
                 self._look_after(pending, now)
-                self._watch_at = now + min((monotonic() - now) / _WATCH_SHARE, 1.0)
+                self._watch_at = now + min((awake() - now) / _WATCH_SHARE, 1.0)
 
     def _look_after(self, pending: list[Operation], now: float) -> None:
         try:

@@ -6,6 +6,7 @@ import math
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from mpicoll._clock import awake_at
 from mpicoll._engine._native import Operation
 from mpicoll._engine.call import POINT_TO_POINT
 from mpicoll._faults.cause import Cause
@@ -30,6 +31,10 @@ _SLOW_REMEDY = "Check the network and the order of calls across groups, or raise
 
 
 _ALONE_REMEDY = "It is the only rank, so send before you wait"
+
+
+def _age(operation: Operation, now: float) -> float:
+    return now - awake_at(operation.started)
 
 
 def _transfers(operation: Operation) -> list[Transfer]:
@@ -63,7 +68,7 @@ class Watch:
 
     def vanished(self, oldest: Operation, now: float) -> set[int]:
         """The ranks that are seen to have died with no goodbye."""
-        if now < max(self._pulse_at, oldest.started) + self._pulse:
+        if now < max(self._pulse_at, awake_at(oldest.started)) + self._pulse:
             return set()
         self._pulse_at = now
         control = self._control
@@ -87,7 +92,7 @@ class Watch:
         for operation in messages:
             cause = cause or self._late_message(operation, messages, now)
         if cause is None and (head := pending[0]).number:
-            overdue = (o for o in pending if o.number and o.timeout and now - o.started > o.timeout)
+            overdue = (o for o in pending if o.number and o.timeout and _age(o, now) > o.timeout)
             if cause := self.departure(head):
                 return cause if self._knows_who_left(now) else None
             cause = self._late_collective(head, next(overdue, None), now)
@@ -97,7 +102,7 @@ class Watch:
         control = self._control
         if control.news.is_loud:
             return
-        slow = [o for o in messages if not o.is_inner and now - o.started > _INQUIRY_SECONDS]
+        slow = [o for o in messages if not o.is_inner and _age(o, now) > _INQUIRY_SECONDS]
         inner = [o for o in messages if o.is_inner and slow]
         awaited = {peer for operation in (*slow, *inner) for peer in _awaited(operation)}
         if -1 in awaited and control.goodbyes.keys() >= set(control.news.neighbours):
@@ -174,7 +179,7 @@ class Watch:
         self, operation: Operation, messages: list[Operation], now: float
     ) -> Cause | None:
         """The cause, if a point-to-point call is past its deadline."""
-        waited = now - operation.started
+        waited = _age(operation, now)
         expired = operation.timeout is not None and waited > operation.timeout
         if not expired and (operation.warned or waited < self._warn_after):
             return None
@@ -215,7 +220,7 @@ class Watch:
                     return self._timeout(expired, roll_call, late, "did not enter or finish")
             return None
 
-        waited = now - operation.started
+        waited = _age(operation, now)
         if operation.warned or waited < self._warn_after + self._stagger:
             return None
         asker = control.lowest_asker.get(operation.number)

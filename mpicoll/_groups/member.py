@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from time import monotonic
 from typing import TypeVar
 
 from mpi4py import MPI
 
+from mpicoll._clock import awake
 from mpicoll._engine import _native
 from mpicoll._engine.call import Kind
 from mpicoll._engine.inner import Program
@@ -56,11 +56,11 @@ class Member:
 
     def _build(self, call: str, members: Sequence[int], program: Program[T]) -> T:
         """If that fails, messages are left on the link, so it breaks the group."""
-        state, look_at, give_up_at = self.state, monotonic() + _LOOK_SECONDS, math.inf
+        state, look_at, give_up_at = self.state, awake() + _LOOK_SECONDS, math.inf
 
         def is_hopeless() -> bool:
             nonlocal look_at, give_up_at
-            if (now := monotonic()) > look_at:
+            if (now := awake()) > look_at:
                 look_at = now + _LOOK_SECONDS
                 state.heed_goodbyes()
                 if state.ended or not self.footing.roster.dead().isdisjoint(members):

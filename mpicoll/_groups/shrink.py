@@ -11,6 +11,7 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from time import monotonic
 
+from mpicoll._clock import awake
 from mpicoll._engine import progress, tags
 from mpicoll._engine.link import Lane, Link, Post
 from mpicoll._faults.election import Election, View
@@ -172,7 +173,7 @@ def succeed(
         voting = _Round(
             lane, tags.CONFIRMATION, roster.among(members), View(milestone=view.milestone), voting
         )
-        footing, started = None, monotonic()
+        footing, started = None, awake()
         try:
             with suppress(TransportFailure):
                 building = bootstrap.build_on_lane(lane, voting.roster, old.transports, name)
@@ -181,7 +182,7 @@ def succeed(
             voting.resign()
             raise
         voting.election.learn(View(needs_group=footing is None))
-        has_expired = timeout is not None and monotonic() - started >= timeout
+        has_expired = timeout is not None and awake() - started >= timeout
         view = voting.decide(context, timeout, set(range(lane.size)).copy if has_expired else set)
         if footing is not None:
             if not view.out and not view.needs_group:
