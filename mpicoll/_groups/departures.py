@@ -6,11 +6,14 @@ import math
 import os
 import sys
 import time
+from collections.abc import Callable
 from threading import Lock
 
 from mpi4py import MPI
 
 from mpicoll import _settings as settings
+from mpicoll._calls.names import WORLD
+from mpicoll._clock import awake
 from mpicoll._engine import _native, progress
 from mpicoll._engine.link import Link
 from mpicoll._faults.group_state import EXITED, GroupState
@@ -39,6 +42,7 @@ class _Process:
         self.on_exception = "abort"
         # The timeout of the last group that broke, unless all ranks have met again since.
         self.broken_timeout: float | None = None
+        self.world: GroupState | None = None  # the latest
         self.has_left = False  # on purpose, or put out by a shrink: the others go on
         self.is_expelled = False
 
@@ -73,6 +77,8 @@ def join(member: Member) -> None:
     member.state.engine.inside(_retire_finished)
     _process.members.append(member)
     lost_ranks.difference_update(member.footing.roster.world_ranks)
+    if member.state.group == WORLD:
+        _process.world = member.state
     if member.control.size == MPI.COMM_WORLD.size:
         _process.broken_timeout, _process.has_left, _process.is_expelled = None, False, False
         _process.unsettled = []
@@ -180,7 +186,7 @@ def _end_job_for(member: Member, limit: float) -> None:
     fate = f"broke when {state.cause.text}" if state.cause else "has lost a rank"
     logger.error(
         "mpicoll: rank %d is ending the job. Group %r %s, and %g s after this rank's exit there is "
-        "still no word from %s. MPICOLL_EXIT_TIMEOUT sets this limit.",
+        "still no word from %s. The timeout and MPICOLL_EXIT_TIMEOUT set this limit.",
         control.rank,
         state.group,
         fate,
@@ -198,6 +204,45 @@ def _tell_everyone() -> None:
     progress.poll_until(lambda: all(m.control.is_flushed for m in quiet), _FLUSH_SECONDS)
 
 
+def _holds_within(condition: Callable[[], bool], seconds: float) -> bool:
+    end = awake() + seconds
+    progress.poll_until(lambda: condition() or awake() > end, None)
+    return condition()
+
+
+def _patience(timeout: float | None) -> float:
+    """With a live rank, which may be saving its work, after a group with that timeout broke."""
+    world = timeout if _process.world is None else _process.world.timeout
+    return max(timeout or math.inf, world or math.inf)
+
+
+def _awaits_word_of_break(member: Member) -> bool:
+    state = member.state
+    is_excused = state.is_forgiven or member.has_successor or _process.has_left
+    return state.cause is not None and not is_excused and member.awaits_survivors()
+
+
+def _outwait(member: Member, waited: float) -> None:
+    """Ends the job, unless every live rank of this broken group hears of the break in time."""
+
+    def have_all_heard() -> bool:
+        _retire_finished()
+        return member not in _process.members or not _awaits_word_of_break(member)
+
+    if have_all_heard():
+        return
+    patience = _patience(member.state.timeout)
+    logger.warning(
+        "mpicoll: rank %d has finished, and waits %s for %s to hear that group %r is broken.",
+        member.control.rank,
+        f"up to {patience:g} s more" if patience < math.inf else "with no limit",
+        name_ranks(member.control.present or member.control.unreached),
+        member.state.group,
+    )
+    if not _holds_within(have_all_heard, patience):
+        _end_job_for(member, waited + patience)
+
+
 def _await_goodbyes() -> None:
     if "mpi4py.run" in sys.modules:
         # `python -m mpi4py` may be about to abort the job, which no wait of ours should delay.
@@ -205,22 +250,19 @@ def _await_goodbyes() -> None:
         _tell_everyone()
         return
     limit = settings.exit_timeout()
-    progress.poll_until(_only_lost_ranks_remain, limit)
+    _holds_within(_only_lost_ranks_remain, limit)
     if is_resilient():  # MPI is never finalized, so this rank need not outlast the others
         _tell_everyone()
         return
-    for member in _process.members:
-        state = member.state
-        is_excused = state.is_forgiven or member.has_successor or _process.has_left
-        if state.cause is not None and not is_excused:
-            _end_job_for(member, limit)
+    for member in list(_process.members):
+        _outwait(member, limit)
     while not _only_lost_ranks_remain():
         time.sleep(0.02)
     # MPI_Finalize would wait for the lost ones for ever.
-    if not progress.poll_until(_all_retired, limit):
+    if not _holds_within(_all_retired, limit):
         _end_job_for(_process.members[0], limit)
     # The others know of the break. They get time to save their work, up to a limit.
     if _process.broken_timeout is not None and not _process.has_left:
-        bound = limit + _process.broken_timeout
+        bound = limit + _patience(_process.broken_timeout)
         if bound < 2**31:
             exits.die_within(math.ceil(bound))

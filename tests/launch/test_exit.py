@@ -158,3 +158,52 @@ def test_init_starts_and_ends_mpi_when_mpi4py_is_told_not_to():
     # Launchers fail a job that exits without MPI_Finalize.
     job = check("import mpi4py\nmpi4py.rc.initialize = False\n" + USE_AND_EXIT, ranks=2)
     assert job.stderr == "", job
+
+
+@pytest.mark.parametrize("side_timeout", [600, 0.1])
+def test_a_broken_group_does_not_cut_a_live_rank_short(side_timeout):
+    job = check(
+        """
+        import ctypes
+
+        world = mpicoll.init()
+        side = world.dup()
+        world.barrier()
+        side.timeout = float(sys.argv[1])
+        if world.rank == 1:
+            side.abort()
+            atexit.register(announce, "exiting")
+        else:
+            wait_for("exiting")
+            ctypes.PyDLL(None).sleep(2)  # With the GIL, and past MPICOLL_EXIT_TIMEOUT.
+        """,
+        side_timeout,
+        ranks=2,
+        env={"MPICOLL_EXIT_TIMEOUT": "0.1"},
+    )
+    assert "ending the job" not in job.stderr, job
+
+
+def test_a_goodbye_that_comes_between_two_looks_does_not_end_the_job():
+    check(
+        """
+        from mpicoll._groups.member import Member
+
+        world = mpicoll.init()
+        world.barrier()
+        if world.rank == 0:
+            world.abort()
+            retire, looks = Member.retire, iter(range(3))
+
+            def retire_late(member):  # As if the last goodbye came just after each early look.
+                member.control.poll()
+                is_early = not member.control.present and next(looks, None) is not None
+                return None if is_early else retire(member)
+
+            Member.retire = retire_late
+        else:
+            with raises(PeerError):
+                world.barrier()
+        """,
+        ranks=2,
+    )
