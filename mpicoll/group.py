@@ -11,7 +11,7 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, Protocol, cast, overload
 
 from mpicoll._calls import names
-from mpicoll._calls.recipe import Recipe, checked_ranks
+from mpicoll._calls.recipe import Recipe, checked_ranks, is_undefined
 from mpicoll._engine.call import (
     ALLGATHER,
     ALLGATHER_OBJECT,
@@ -72,7 +72,11 @@ class Group(ABC):
     the group's size and S any shape. Each array call has a nonblocking twin with an `i` in front.
 
     Ranks compare each collective, its label, and the arguments that its docstring names. If they
-    differ, all get MismatchError and nothing is written.
+    differ, all get MismatchError and nothing is written. Where pieces are joined, strings take the
+    widest rank's width, and a piece with no rows takes the others' dtype and row shape.
+
+    A value that an array cannot hold as it is, such as one with units or a mask, is a TypeError. A
+    reduction of Python's ints is exact, or OverflowError on every rank; NumPy's integers wrap.
     """
 
     name: str
@@ -212,8 +216,11 @@ class Group(ABC):
     def split(
         self, color: Hashable, *, key: float | None = None, name: str | None = None
     ) -> Group | None:
-        """The ranks that pass the same color, ordered by `key`, then by rank. None for None."""
-        return self._make(Recipe(Kind.SPLIT, name, color, key))
+        """The ranks that pass the same color, ordered by `key`, then by rank.
+
+        A rank that passes None or `MPI.UNDEFINED` stays out, and gets None.
+        """
+        return self._make(Recipe(Kind.SPLIT, name, None if is_undefined(color) else color, key))
 
     def split_by_node(self, *, name: str | None = None) -> Group:
         """The ranks on this one's node."""
@@ -293,9 +300,9 @@ class Group(ABC):
 
     @frameless
     def allreduce_many(self, arrays: Any, *, op: Op = "sum", out: Any = None) -> Any:
-        """A list or dict of arrays of any dtypes and shapes -> the same, each as `allreduce`.
+        """Arrays in lists, tuples and dicts at any depth -> the same, each as `allreduce`.
 
-        Ranks agree on op, the length or the keys, and each entry's dtype and shape.
+        Ranks agree on op, the nesting, the lengths or keys, and each entry's dtype and shape.
         """
         return self._run(ALLREDUCE_MANY, arrays, out, op)
 
@@ -311,9 +318,9 @@ class Group(ABC):
 
     @frameless
     def broadcast_many(self, arrays: Any = None, *, root: int = 0, out: Any = None) -> Any:
-        """A list or dict of arrays on the root -> the same, each as `broadcast`.
+        """Arrays in nested lists, tuples and dicts on the root -> the same, each as `broadcast`.
 
-        Ranks agree on root, and on the keys, dtypes and shapes of any entries that they pass.
+        Ranks agree on root, and on the nesting, keys, dtypes and shapes of what they pass.
         """
         return self._run(BROADCAST_MANY, arrays, out, None, root)
 
@@ -376,7 +383,8 @@ class Group(ABC):
     ) -> Any:
         """(k, *S), k by rank -> all joined along axis 0 on the root, None elsewhere.
 
-        Ranks agree on dtype, S and root. With `return_counts`, the root also gets each k.
+        Ranks agree on root, and those with rows on dtype and S. With `return_counts`, the root
+        also gets each k.
         """
         return self._run(GATHERV, x, out, None, root, None, None, None, 0, return_counts)
 
@@ -390,7 +398,7 @@ class Group(ABC):
     def allgatherv(self, x: Any, *, out: Any = None, return_counts: bool = False) -> Any:
         """(k, *S), k by rank -> all joined along axis 0.
 
-        Ranks agree on dtype and S. With `return_counts`, they also get each k.
+        Ranks that have rows agree on dtype and S. With `return_counts`, they also get each k.
         """
         return self._run(ALLGATHERV, x, out, None, 0, None, None, None, 0, return_counts)
 
@@ -408,7 +416,7 @@ class Group(ABC):
     def alltoallv(self, pieces: Sequence[A | Values] | A, *, out: Any = None) -> list[A]:
         """N arrays (k, *S), one for each rank -> a list of N arrays, one from each rank.
 
-        Ranks agree on dtype and S.
+        Pieces that have rows agree on dtype and S.
         """
         return self._run(ALLTOALLV, pieces, out)
 
@@ -443,17 +451,17 @@ class Group(ABC):
     # Point to point
 
     @frameless
-    def send(self, x: Any, dst: int, *, tag: int = 0) -> None:
+    def send(self, x: Any, dst: int | None, *, tag: int = 0) -> None:
         """Sends an array with its dtype and shape. It may wait for the receive.
 
-        Messages keep their order for each destination and tag.
+        Messages keep their order for each destination and tag. None for `dst` skips the call.
         """
         return self._run(SEND, x, None, None, 0, None, dst, None, tag)
 
     @overload
     def recv(
         self,
-        src: int | Source,
+        src: int | Source | None,
         *,
         tag: int = 0,
         out: A | None = None,
@@ -461,15 +469,21 @@ class Group(ABC):
     ) -> A: ...
     @overload
     def recv(
-        self, src: int | Source, *, tag: int = 0, out: Any = None, return_source: bool
+        self, src: int | Source | None, *, tag: int = 0, out: Any = None, return_source: bool
     ) -> Any: ...
     @frameless
     def recv(
-        self, src: int | Source, *, tag: int = 0, out: Any = None, return_source: bool = False
+        self,
+        src: int | Source | None,
+        *,
+        tag: int = 0,
+        out: Any = None,
+        return_source: bool = False,
     ) -> Any:
         """The next array from `src` with this tag; with `return_source`, also its sender.
 
-        An `out` of another dtype or shape is a MismatchError, and the message is consumed.
+        An `out` of another dtype or shape is a MismatchError, and the message is consumed. None
+        for `src` skips the call, whose result is then None.
         """
         return self._run(RECV, None, out, None, 0, None, None, src, tag, return_source)
 
@@ -512,13 +526,21 @@ class Group(ABC):
         return self._run(SCATTER_OBJECT, obj, None, None, root)
 
     @frameless
-    def send_object(self, obj: Any, dst: int, *, tag: int = 0) -> None:
-        """Sends an object, which only `recv_object` takes. It may wait for the receive."""
+    def send_object(self, obj: Any, dst: int | None, *, tag: int = 0) -> None:
+        """Sends an object, which only `recv_object` takes. It may wait for the receive.
+
+        None for `dst` skips the call.
+        """
         return self._run(SEND_OBJECT, obj, None, None, 0, None, dst, None, tag)
 
     @frameless
-    def recv_object(self, src: int | Source, *, tag: int = 0, return_source: bool = False) -> Any:
-        """The next object from `src` with this tag; with `return_source`, also its sender."""
+    def recv_object(
+        self, src: int | Source | None, *, tag: int = 0, return_source: bool = False
+    ) -> Any:
+        """The next object from `src` with this tag; with `return_source`, also its sender.
+
+        None for `src` skips the call, whose result is then None.
+        """
         return self._run(RECV_OBJECT, None, None, None, 0, None, None, src, tag, return_source)
 
     # Nonblocking twins
@@ -582,9 +604,9 @@ class Group(ABC):
 
     @frameless
     def iallreduce_many(self, arrays: Any, *, op: Op = "sum", out: Any = None) -> Work[Any]:
-        """A list or dict of arrays of any dtypes and shapes -> the same, each as `allreduce`.
+        """Arrays in lists, tuples and dicts at any depth -> the same, each as `allreduce`.
 
-        Ranks agree on op, the length or the keys, and each entry's dtype and shape.
+        Ranks agree on op, the nesting, the lengths or keys, and each entry's dtype and shape.
 
         As `allreduce_many`, but it returns at once. `wait()` gives the result or the error.
         Leave the input and `out` alone until then.
@@ -604,9 +626,9 @@ class Group(ABC):
 
     @frameless
     def ibroadcast_many(self, arrays: Any = None, *, root: int = 0, out: Any = None) -> Work[Any]:
-        """A list or dict of arrays on the root -> the same, each as `broadcast`.
+        """Arrays in nested lists, tuples and dicts on the root -> the same, each as `broadcast`.
 
-        Ranks agree on root, and on the keys, dtypes and shapes of any entries that they pass.
+        Ranks agree on root, and on the nesting, keys, dtypes and shapes of what they pass.
 
         As `broadcast_many`, but it returns at once. `wait()` gives the result or the error.
         Leave the input and `out` alone until then.
@@ -686,7 +708,8 @@ class Group(ABC):
     ) -> Work[Any]:
         """(k, *S), k by rank -> all joined along axis 0 on the root, None elsewhere.
 
-        Ranks agree on dtype, S and root. With `return_counts`, the root also gets each k.
+        Ranks agree on root, and those with rows on dtype and S. With `return_counts`, the root
+        also gets each k.
 
         As `gatherv`, but it returns at once. `wait()` gives the result or the error.
         Leave the input and `out` alone until then.
@@ -703,7 +726,7 @@ class Group(ABC):
     def iallgatherv(self, x: Any, *, out: Any = None, return_counts: bool = False) -> Work[Any]:
         """(k, *S), k by rank -> all joined along axis 0.
 
-        Ranks agree on dtype and S. With `return_counts`, they also get each k.
+        Ranks that have rows agree on dtype and S. With `return_counts`, they also get each k.
 
         As `allgatherv`, but it returns at once. `wait()` gives the result or the error.
         Leave the input and `out` alone until then.
@@ -727,7 +750,7 @@ class Group(ABC):
     def ialltoallv(self, pieces: Sequence[A | Values] | A, *, out: Any = None) -> Work[list[A]]:
         """N arrays (k, *S), one for each rank -> a list of N arrays, one from each rank.
 
-        Ranks agree on dtype and S.
+        Pieces that have rows agree on dtype and S.
 
         As `alltoallv`, but it returns at once. `wait()` gives the result or the error.
         Leave the input and `out` alone until then.
@@ -735,10 +758,10 @@ class Group(ABC):
         return self._submit(ALLTOALLV, pieces, out)
 
     @frameless
-    def isend(self, x: Any, dst: int, *, tag: int = 0) -> Work[None]:
+    def isend(self, x: Any, dst: int | None, *, tag: int = 0) -> Work[None]:
         """Sends an array with its dtype and shape. It may wait for the receive.
 
-        Messages keep their order for each destination and tag.
+        Messages keep their order for each destination and tag. None for `dst` skips the call.
 
         As `send`, but it returns at once. `wait()` gives the result or the error.
         Leave the input and `out` alone until then.
@@ -748,7 +771,7 @@ class Group(ABC):
     @overload
     def irecv(
         self,
-        src: int | Source,
+        src: int | Source | None,
         *,
         tag: int = 0,
         out: A | None = None,
@@ -756,15 +779,21 @@ class Group(ABC):
     ) -> Work[A]: ...
     @overload
     def irecv(
-        self, src: int | Source, *, tag: int = 0, out: Any = None, return_source: bool
+        self, src: int | Source | None, *, tag: int = 0, out: Any = None, return_source: bool
     ) -> Work[Any]: ...
     @frameless
     def irecv(
-        self, src: int | Source, *, tag: int = 0, out: Any = None, return_source: bool = False
+        self,
+        src: int | Source | None,
+        *,
+        tag: int = 0,
+        out: Any = None,
+        return_source: bool = False,
     ) -> Work[Any]:
         """The next array from `src` with this tag; with `return_source`, also its sender.
 
-        An `out` of another dtype or shape is a MismatchError, and the message is consumed.
+        An `out` of another dtype or shape is a MismatchError, and the message is consumed. None
+        for `src` skips the call, whose result is then None.
 
         As `recv`, but it returns at once. `wait()` gives the result or the error.
         Leave the input and `out` alone until then.

@@ -111,6 +111,14 @@ class DeviceBuffer:
         pointer = self.pointer + first * row_bytes
         return DeviceBuffer(self.work, self.stream, pointer, shape, self.dtype)
 
+    def field(self, name: str) -> DeviceBuffer:
+        assert self.dtype.fields is not None
+        dtype, offset = self.dtype.fields[name][:2]
+        shape = (*self.shape, *dtype.shape)
+        strides = (*self.strides, *packed_strides(dtype.shape, dtype.base.itemsize))
+        pointer = self.pointer + offset
+        return DeviceBuffer(self.work, self.stream, pointer, shape, dtype.base, strides)
+
     def copy(self) -> DeviceBuffer:
         """A contiguous copy, made on the buffer's own stream."""
         packed = self.work.scratch(self.shape, self.dtype, self.stream)

@@ -39,6 +39,7 @@ class Origin(enum.IntEnum):
     CUPY = 2
     TORCH = 3  # on a GPU
     CPU_TENSOR = 4  # as the engine numbers it
+    PYTHON_INTS = 5  # only told to the engine, of a reduction whose input held some
 
 
 def digest(text: str) -> int:
@@ -57,6 +58,12 @@ class Element:
     code: int  # index in REDUCIBLE, or -1
     ops: frozenset[str]
     pickled: bytes  # the dtype, for a rank that may lack ml_dtypes
+    has_gaps: bool  # bytes that belong to no field, as in a view of some of a record's fields
+    family: str  # the name, but for the widths of strings
+
+    @property
+    def has_strings(self) -> bool:
+        return self.family != self.name
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -100,7 +107,28 @@ def element_of(dtype: np.dtype[Any]) -> Element:
             f"the dtype takes {len(pickled)} bytes to describe, and the limit is {_LONGEST_DTYPE}. "
             "Pass a view of the array's bytes, or use the _object calls"
         )
-    return Element(name, native, code + 1 or digest(name), code, _ops_for(name), pickled)
+    key, family = code + 1 or digest(name), _family(native) or name
+    return Element(name, native, key, code, _ops_for(name), pickled, _has_gaps(native), family)
+
+
+def _has_gaps(dtype: np.dtype[Any]) -> bool:
+    if dtype.fields is None:
+        return False
+    reach = 0
+    for field, offset, *_ in sorted(dtype.fields.values(), key=lambda field: field[1]):
+        if offset > reach or _has_gaps(field.base):
+            return True
+        reach = max(reach, offset + field.itemsize)
+    return reach < dtype.itemsize
+
+
+def _family(dtype: np.dtype[Any]) -> str | None:
+    """None for a dtype with no strings in it."""
+    if dtype.names is None:
+        return dtype.kind if dtype.kind in "SU" else None
+    if not any(_family(dtype[name].base) for name in dtype.names):
+        return None
+    return repr([(n, element_of(dtype[n].base).family, dtype[n].shape) for n in dtype.names])
 
 
 @lru_cache(maxsize=256)
@@ -164,10 +192,11 @@ def checked_op(op: object, element: Element) -> str:
 
 
 @lru_cache(maxsize=256)
-def _element_info(dtype: np.dtype[Any]) -> tuple[int, int, bytes] | None:
+def _element_info(dtype: np.dtype[Any]) -> tuple[int, int, bytes, bool] | None:
     """For the engine. None unless an array of this dtype can be used as it lies."""
     element = element_of(dtype)
-    return (element.code, element.key, element.pickled) if dtype == element.dtype else None
+    info = element.code, element.key, element.pickled, element.has_gaps
+    return info if dtype == element.dtype else None
 
 
 @lru_cache(maxsize=256)

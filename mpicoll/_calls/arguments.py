@@ -5,24 +5,21 @@ Above this module, `tensors` and `_gpu.kinds`, nothing knows NumPy from CuPy fro
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from mpicoll._arrays import tensors
+from mpicoll._arrays import tensors, values
 from mpicoll._arrays.buffers import Buffer
 from mpicoll._arrays.device_buffer import DeviceBuffer
 from mpicoll._arrays.dtypes import Element, Origin, Spec, element_of, numpy_dtype, spec_of
 from mpicoll._arrays.overlap import any_overlap, overlaps_itself
+from mpicoll._arrays.pieces import deciding, widest
 from mpicoll._engine._native import DEVICE, HOST
 from mpicoll._gpu import kinds
 from mpicoll._gpu.device import DeviceChoice, is_cuda_started
 from mpicoll._gpu.work import DeviceWork
-
-_SCALARS = (bool, int, float, complex, str, bytes, np.generic)
-
 
 NUMPY, SCALAR, CPU_TENSOR = Origin.NUMPY, Origin.SCALAR, Origin.CPU_TENSOR
 _LIBRARIES = {Origin.CUPY: kinds.CUPY, Origin.TORCH: kinds.TORCH}
@@ -36,6 +33,15 @@ class Input(NamedTuple):
     element: Element
     origin: Origin
     shape: tuple[int, ...]
+    has_python_ints: bool = False
+
+    def widened(self, element: Element) -> Input:
+        """With its strings at that width."""
+        if element.key == self.element.key:
+            return self
+        if not isinstance(self.buffer, np.ndarray):
+            raise TypeError(f"strings on a GPU are not widened. Cast them to {element.name}")
+        return self._replace(buffer=self.buffer.astype(element.dtype), element=element)
 
 
 class Out(NamedTuple):
@@ -62,11 +68,18 @@ class Output:
 
     def deliver(self) -> Any:
         for view, part in self.views:
-            if not isinstance(view, DeviceBuffer):
-                view[...] = part
-            elif view.work.stream is not None:
-                view.work.assign(view, part, view.work.stream)
+            _assign(view, part)
         return self.buffer[()] if self._result is SCALAR else self._result
+
+
+def _assign(view: Buffer, part: Buffer) -> None:
+    if element_of(view.dtype).has_gaps:  # which may be other fields of the caller's array
+        for name in view.dtype.names:
+            _assign(*(a.field(name) if type(a) is DeviceBuffer else a[name] for a in (view, part)))
+    elif not isinstance(view, DeviceBuffer):
+        view[...] = part
+    elif view.work.stream is not None:
+        view.work.assign(view, part, view.work.stream)
 
 
 def is_array(value: object) -> bool:
@@ -74,17 +87,15 @@ def is_array(value: object) -> bool:
 
 
 def is_pieces(value: object) -> bool:
-    """Whether this is a list or tuple of array objects, as opposed to one of numbers."""
-    return isinstance(value, (list, tuple)) and len(value) > 0 and all(map(is_array, value))
+    """Whether this is a list or tuple of array objects, as opposed to one of numbers.
 
-
-def _refuse_masked(value: object, name: str) -> None:
-    masked = sys.modules.get("numpy.ma")
-    if masked and isinstance(value, masked.MaskedArray):
-        raise TypeError(
-            f"{name} is a masked array, whose mask would be lost. Pass {name}.filled(...), or use "
-            "the _object calls, such as allgather_object"
-        )
+    Beside an array, an empty list is a piece with no rows.
+    """
+    return (
+        isinstance(value, (list, tuple))
+        and all(is_array(item) or (isinstance(item, (list, tuple)) and not item) for item in value)
+        and any(map(is_array, value))
+    )
 
 
 def _is_usable(view: Buffer, element: Element) -> bool:
@@ -131,45 +142,47 @@ class Arrays:
         else:
             self.on_host = True
 
-    def _view(self, x: Any, name: str, *, writes: bool = False) -> tuple[Buffer, Origin]:
+    def _view(self, x: Any, name: str, *, writes: bool = False, op: object = None) -> Input:
+        """As it lies, so that its buffer may have any layout."""
+        origin, has_python_ints = NUMPY, False
+        view: Buffer
         if type(x) is np.ndarray:
-            return x, NUMPY
-        if isinstance(x, _SCALARS) and not writes:
-            return np.asarray(x), SCALAR
-        if x is None:
+            view = x
+        elif isinstance(x, values.SCALARS) and not writes:
+            (view, has_python_ints), origin = values.converted(x, name, op), SCALAR
+        elif x is None:
             raise TypeError(f"{name} is None, but this rank has to pass an array")
-        if tensors.is_off_gpu(x):
-            return tensors.view(x, name, writes=writes), CPU_TENSOR
-        if library := kinds.library_of(x):
+        elif tensors.is_off_gpu(x):
+            view, origin = tensors.view(x, name, writes=writes), CPU_TENSOR
+        elif library := kinds.library_of(x):
             view = kinds.describe(x, library, name, self.device_work(), writes=writes)
-            return view, _ORIGINS[library]
-        for part in x if isinstance(x, (list, tuple)) else (x,):
-            _refuse_masked(part, name)
-        if not isinstance(x, np.ndarray) and hasattr(x, "__dlpack__"):
-            if writes or not hasattr(x, "__array__"):
-                return np.from_dlpack(x), NUMPY
-        elif writes and not isinstance(x, np.ndarray):
-            raise TypeError(f"{name} must be an array; got {type(x).__name__}")
-        return np.asarray(tensors.unwrapped(x, name)), NUMPY
+            origin = _ORIGINS[library]
+        elif writes or (hasattr(x, "__dlpack__") and not hasattr(x, "__array__")):
+            view = _host_memory(x, name)
+        else:
+            view, has_python_ints = values.converted(x, name, op)
+        return Input(view, element_of(view.dtype), origin, view.shape, has_python_ints)
 
     def describe(self, x: object, name: str = "x") -> tuple[Spec, Origin]:
         """For an argument that is only compared, never read."""
-        view, origin = self._view(x, name)
-        return spec_of(element_of(view.dtype), view.shape), origin
+        seen = self._view(x, name)
+        return spec_of(seen.element, seen.shape), seen.origin
 
-    def read(self, x: object, name: str = "x") -> Input:
-        view, origin = self._view(x, name)
-        element = element_of(view.dtype)
-        if not _is_usable(view, element):
-            view = (
-                view.copy() if isinstance(view, DeviceBuffer) else view.astype(element.dtype, "C")
-            )
+    def read(self, x: object, name: str = "x", op: object = None) -> Input:
+        """`op` is that of the reduction that `x` is for, if any."""
+        return self._packed(self._view(x, name, op=op))
+
+    def _packed(self, x: Input) -> Input:
+        view = x.buffer
         self.note_place(view)
-        return Input(view, element, origin, view.shape)
+        if _is_usable(view, x.element):
+            return x
+        is_on_device = isinstance(view, DeviceBuffer)
+        return x._replace(buffer=view.copy() if is_on_device else view.astype(x.element.dtype, "C"))
 
     def read_in_any_layout(self, x: object) -> Buffer:
         """A host array as it lies, or else a contiguous one on the GPU."""
-        view, _ = self._view(x, "x")
+        view = self._view(x, "x").buffer
         if isinstance(view, DeviceBuffer) and not _is_usable(view, element_of(view.dtype)):
             view = view.copy()
         self.note_place(view)
@@ -181,32 +194,28 @@ class Arrays:
             raise ValueError(
                 f"{name} must have {count} pieces, one for each rank; got {len(pieces)}"
             )
-        inputs = [self.read(piece, f"{name}[{index}]") for index, piece in enumerate(pieces)]
-        first = inputs[0]
-        _refuse_scattered([piece.buffer for piece in inputs], name)
-        for index, piece in enumerate(inputs):
-            if piece.element.key != first.element.key:
-                raise TypeError(
-                    f"{name}[{index}] has dtype {piece.element.name}, but {name}[0] has "
-                    f"{first.element.name}. Cast the pieces to one dtype"
-                )
+        seen = [self._view(piece, f"{name}[{index}]") for index, piece in enumerate(pieces)]
+        for index, piece in enumerate(seen):
             if ragged and not piece.shape:
                 raise ValueError(f"{name}[{index}] is 0-d. Give it a first axis: np.atleast_1d")
-            if piece.shape[ragged:] != first.shape[ragged:]:
-                rule = "may differ only along axis 0" if ragged else "must have one shape"
-                raise ValueError(
-                    f"{name}[{index}] has shape {piece.shape}, but {name}[0] has {first.shape}. "
-                    f"The pieces {rule}"
-                )
-        return inputs
+        rows = [spec_of(piece.element, piece.shape[ragged:]) for piece in seen]
+        indices = deciding(rows, [ragged and not piece.shape[0] for piece in seen])
+        _refuse_unlike({index: seen[index] for index in indices}, name, ragged=ragged)
+        element = widest(seen[index].element for index in indices)
+        inputs = {index: self._packed(seen[index]).widened(element) for index in indices}
+        if len(inputs) == count:
+            return list(inputs.values())
+        first = inputs[indices[0]]
+        empty = first._replace(buffer=first.buffer[:0], shape=(0, *first.shape[1:]))
+        return [inputs.get(index, empty) for index in range(count)]
 
-    def read_stack(self, x: Any, count: int, *, may_be_list: bool) -> Input:
+    def read_stack(self, x: Any, count: int, *, may_be_list: bool, op: object = None) -> Input:
         """An (N, *S) input, from an array or from N arrays.
 
         If `may_be_list`, N arrays on the GPU are not joined, and the buffer is a list of theirs.
         """
         if not is_pieces(x):
-            stack = self.read(x)
+            stack = self.read(x, op=op)
             if stack.shape[:1] != (count,):
                 raise ValueError(
                     f"x must have shape ({count}, ...), one piece for each rank; got "
@@ -230,7 +239,7 @@ class Arrays:
     def out(self, argument: Any, name: str = "out") -> Out | None:
         if argument is None:
             return None
-        view, _ = self._view(argument, name, writes=True)
+        view = self._view(argument, name, writes=True).buffer
         flags = view.flags
         if not flags.c_contiguous and overlaps_itself(view):
             raise ValueError(f"{name} overlaps itself (strides {view.strides}). Pass a copy of it")
@@ -274,7 +283,7 @@ class Arrays:
             return self.allocate(origin, element, shape)
         _compare(out, element, shape)
         self.note_place(out.view)
-        if _is_usable(out.view, element):
+        if _is_usable(out.view, element) and not element.has_gaps:
             return Output(out.view, out.argument)
         buffer = _scratch_beside(out.view, element, shape)
         return Output(buffer, out.argument, [(out.view, buffer)])
@@ -308,6 +317,16 @@ class Arrays:
         return Output(buffer, argument, [(o.view, _piece(buffer, i)) for i, o in enumerate(outs)])
 
 
+def _host_memory(x: Any, name: str) -> Buffer:
+    """The object's own, never a copy."""
+    values.refuse_own_arithmetic(type(x), name)
+    if isinstance(x, np.ndarray):
+        return np.asarray(x)
+    if not hasattr(x, "__dlpack__"):
+        raise TypeError(f"{name} must be an array; got {type(x).__name__}")
+    return np.from_dlpack(x)
+
+
 def _scratch_beside(view: Buffer, element: Element, shape: tuple[int, ...]) -> Buffer:
     if isinstance(view, DeviceBuffer):
         return view.work.scratch(shape, element.dtype, view.stream)
@@ -319,6 +338,23 @@ def _refuse_scattered(pieces: Sequence[Buffer], name: str) -> None:
         raise TypeError(
             f"some pieces of {name} are on the host and some on the GPU. Move them to one"
         )
+
+
+def _refuse_unlike(pieces: dict[int, Input], name: str, *, ragged: bool) -> None:
+    _refuse_scattered([piece.buffer for piece in pieces.values()], name)
+    place, first = next(iter(pieces.items()))
+    for index, piece in pieces.items():
+        if piece.element.family != first.element.family:
+            raise TypeError(
+                f"{name}[{index}] has dtype {piece.element.name}, but {name}[{place}] has "
+                f"{first.element.name}. Cast the pieces to one dtype"
+            )
+        if piece.shape[ragged:] != first.shape[ragged:]:
+            rule = "may differ only along axis 0" if ragged else "must have one shape"
+            raise ValueError(
+                f"{name}[{index}] has shape {piece.shape}, but {name}[{place}] has {first.shape}. "
+                f"The pieces {rule}"
+            )
 
 
 def _compare(out: Out, element: Element, shape: tuple[int, ...]) -> None:

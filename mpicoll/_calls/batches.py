@@ -21,6 +21,7 @@ class Batch:
         self.origins: list[Origin] = []
         self.sources: list[Buffer] = []  # None on a rank that only receives
         self.targets: list[Buffer] = []
+        self.have_python_ints: list[bool] = []  # on a rank that sends
         self._outputs: list[Output] = []
 
     def add(self, spec: Spec, origin: Origin, source: Buffer, out: Out | None) -> None:
@@ -52,7 +53,8 @@ class Batch:
                     assert out is not None
                     self.add(out.spec, NUMPY, None, out)
                 elif sends:
-                    x = arrays.read(xs[index], name)
+                    x = arrays.read(xs[index], name, op)
+                    self.have_python_ints.append(x.has_python_ints)
                     if op is not None:
                         checked_op(op, x.element)
                     self.add(spec_of(x.element, x.shape), x.origin, x.buffer, out)

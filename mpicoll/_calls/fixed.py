@@ -5,12 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 from mpicoll._arrays.buffers import Buffer, as_bytes
-from mpicoll._arrays.dtypes import checked_op, spec_of
+from mpicoll._arrays.dtypes import Origin, checked_op, spec_of
 from mpicoll._arrays.overlap import any_in_place, apart_from, each_apart_from
+from mpicoll._calls import exact, joining
 from mpicoll._calls.agreement import Agreement
-from mpicoll._calls.arguments import NUMPY, Arrays, Output
+from mpicoll._calls.arguments import NUMPY, Arrays, Input, Output
 from mpicoll._calls.plan import Plan
-from mpicoll._engine._native import DEVICE, IN_PLACE, UNSIZED, Operation
+from mpicoll._engine._native import DEVICE, FAULTY, IN_PLACE, UNSIZED, Operation
 from mpicoll._engine.call import (
     ALLGATHER,
     ALLTOALL,
@@ -35,12 +36,18 @@ _GROUPED = frozenset({GATHER, SCATTER, ALLTOALL})
 
 
 def plan(agreement: Agreement, call: Call) -> Plan:
-    kind, rank, arrays = call.kind, agreement.rank, agreement.arrays
-    step, output = Step(kind, checked_rank(call.root, "root", agreement.size)), None
+    kind, rank, size, arrays = call.kind, agreement.rank, agreement.size, agreement.arrays
+    step, x, output = Step(kind, checked_rank(call.root, "root", size)), None, None
     if rank != step.root and kind in FROM_ROOT:
         output = _prepare_receiver(step, call.x if kind is BROADCAST else None, call.out, arrays)
     elif kind is not BARRIER:
-        output = _prepare_sender(step, call, rank, agreement.size, arrays)
+        x = _read(call, size, arrays)
+        try:
+            output = _prepare_sender(step, call, x, rank, size, arrays)
+        except TypeError:
+            if not (kind in _STACKED_OUTPUT and x.element.has_strings):
+                raise
+            step.flags |= FAULTY  # `out` may yet fit the widest rank's strings
     step.flags |= arrays.flags
 
     def deliver(result: Any) -> Any:
@@ -50,25 +57,38 @@ def plan(agreement: Agreement, call: Call) -> Plan:
         nonlocal output
         if step.flags & DEVICE:
             yield from agreement.take_turn()
-        met = yield from agreement.agree(step, held)
-        if step.flags & UNSIZED:
-            assert step.spec is not None
-            try:
+        if kind in _STACKED_OUTPUT:
+            met = yield from joining.agree(agreement, step, held)
+        else:
+            met = yield from agreement.agree(step, held)
+        if met & exact.EXACT:
+            yield from exact.check(agreement, step)
+        try:
+            if step.flags & UNSIZED:
+                assert step.spec is not None
                 output = arrays.allocate(step.origin, step.spec.element, step.spec.shape)
-            except Exception as fault:  # torch reports a full GPU as a RuntimeError
-                yield from agreement.refuse(fault)
-                raise
-            step.target, step.block = output.buffer, step.spec.nbytes
-        # Ranks that passed no array have now made one, and have yet to say where it is.
+                step.target, step.block = output.buffer, step.spec.nbytes
+            elif met & FAULTY:
+                assert x is not None and step.spec is not None
+                wide = x.widened(step.spec.element)
+                output = _prepare_sender(step, call, wide, rank, size, arrays)
+        except Exception as fault:  # torch reports a full GPU as a RuntimeError
+            yield from agreement.refuse(fault)
+            raise
+        # Ranks that have only now made their outputs have yet to say where they are.
+        is_late = met & (UNSIZED | FAULTY)
         transport = yield from (
-            agreement.confirm(arrays.flags) if met & UNSIZED else agreement.route(met)
+            agreement.confirm(arrays.flags) if is_late else agreement.route(met)
         )
         if step.block:
             yield from transport.move(step)
         return deliver(None)
 
+    if step.flags & FAULTY:
+        return Plan(program)
     plain = Call(kind, step.source, step.target, step.op, step.root)
-    return Plan(program, plain, deliver, step.origin)
+    origin = Origin.PYTHON_INTS if step.flags & exact.EXACT else step.origin
+    return Plan(program, plain, deliver, origin)
 
 
 def plan_connect(agreement: Agreement, call: Call) -> Plan:
@@ -82,17 +102,22 @@ def plan_connect(agreement: Agreement, call: Call) -> Plan:
     return Plan(connect)
 
 
-def _prepare_sender(step: Step, call: Call, rank: int, size: int, arrays: Arrays) -> Output | None:
+def _read(call: Call, size: int, arrays: Arrays) -> Input:
+    if call.kind in _STACKED_INPUT:
+        return arrays.read_stack(call.x, size, may_be_list=call.kind in _GROUPED, op=call.op)
+    return arrays.read(call.x, op=call.op)
+
+
+def _prepare_sender(
+    step: Step, call: Call, x: Input, rank: int, size: int, arrays: Arrays
+) -> Output | None:
     kind = call.kind
     stacked_input, stacked_output = kind in _STACKED_INPUT, kind in _STACKED_OUTPUT
-    if stacked_input:
-        x = arrays.read_stack(call.x, size, may_be_list=kind in _GROUPED)
-    else:
-        x = arrays.read(call.x)
     spec = step.spec = spec_of(x.element, x.shape[1:] if stacked_input else x.shape)
     step.origin, step.source, step.block = x.origin, x.buffer, spec.nbytes
     if kind in REDUCTIONS:
         step.op = checked_op(call.op, x.element)
+        step.flags |= exact.flag_for(step.op, x.has_python_ints)
     if (rank != step.root and kind in TO_ROOT) or (rank == 0 and kind is EXSCAN):
         return None
 

@@ -12,8 +12,8 @@ import numpy as np
 
 from mpicoll._arrays.buffers import Buffer
 from mpicoll._arrays.device_buffer import DeviceBuffer
-from mpicoll._arrays.dtypes import OP_CODES, OPS, checked_op, digest
-from mpicoll._calls import entries
+from mpicoll._arrays.dtypes import OP_CODES, OPS, Origin, checked_op, digest
+from mpicoll._calls import entries, exact, nesting
 from mpicoll._calls.agreement import Agreement
 from mpicoll._calls.batches import Batch
 from mpicoll._calls.entries import Listing
@@ -28,10 +28,11 @@ from mpicoll.errors import Refusal
 
 def plan(agreement: Agreement, call: Call) -> Plan:
     fused = _FusedCall(agreement, call)
-    if fused.listing is None:
+    if fused.listing is None or fused.listing.is_hollow:
         return Plan(fused.run)
     plain = fused.plain_call(range(len(fused.listing.specs)), fused.listing.plain_keys)
-    return Plan(fused.run, plain, lambda _: fused.deliver())
+    origin = Origin.PYTHON_INTS if fused.exact_flag else Origin.NUMPY
+    return Plan(fused.run, plain, lambda _: fused.deliver(), origin)
 
 
 def _place(buffer: Buffer) -> int:
@@ -55,10 +56,14 @@ class _FusedCall:
         if not has_x and call.out is None:
             agreement.arrays.expect_any_kind()
             return
-        keys, values, outs = entries.opened(call.x, call.out, has_x=has_x)
-        subscripts = entries.subscripts(keys, len(values))
+        nest, values, outs = nesting.opened(call.x, call.out, self._op, has_x=has_x)
+        subscripts = nest.subscripts()
         batch.read(values if has_x else None, outs, subscripts, sends=self._sends, op=self._op)
-        self._adopt(Listing(type(call.x if has_x else call.out), keys, batch.specs, batch.origins))
+        self._adopt(Listing(nest, batch.specs, batch.origins))
+
+    @property
+    def exact_flag(self) -> int:
+        return exact.flag_for(self._op, any(self._batch.have_python_ints))
 
     def _adopt(self, listing: Listing) -> None:
         batch = self._batch
@@ -70,9 +75,9 @@ class _FusedCall:
             like = batch.targets[self._places.index(DEVICE)]
             self._bucket = like.work.scratch((BUCKET_BYTES,), BYTE.dtype, like.stream)
 
-    def plain_call(self, indices: Sequence[int], keys: entries.Keys) -> Call:
+    def plain_call(self, indices: Sequence[int], keys: nesting.Keys) -> Call:
         sources, targets = (
-            entries.rebuilt(list, keys, [buffers[index] for index in indices])
+            nesting.rebuilt(list, keys, [buffers[index] for index in indices])
             for buffers in (self._batch.sources, self._batch.targets)
         )
         return Call(
@@ -84,7 +89,7 @@ class _FusedCall:
         results = self._batch.deliver()
         if self._call.out is not None:
             return self._call.out
-        return entries.rebuilt(self.listing.container, self.listing.keys, results)
+        return self.listing.nesting.filled(iter(results))
 
     def run(self, held: Operation | None) -> Program[Any]:
         met = yield from self._agree(held)
@@ -92,6 +97,8 @@ class _FusedCall:
             yield from self._share_listing()
             met = yield from self._agree(None)
         assert self.listing is not None
+        if met & exact.EXACT:
+            yield from exact.check_entries(self._agreement, self.listing, self._batch, self._op)
         on_host = self.listing.order
         if met & DEVICE:
             on_host, bundles = yield from self._sort_by_place(self.listing, met)
@@ -104,6 +111,7 @@ class _FusedCall:
         """The flags of all ranks. Raises on all unless their entries agree."""
         agreement, listing = self._agreement, self.listing
         step = Step(self._movement, self._root, op=self._op, flags=0 if listing else UNSIZED)
+        step.flags |= self.exact_flag
         for place in self._places:
             step.flags |= place
         met = yield from agreement.meet(step, listing.key if listing else 0, held)

@@ -57,13 +57,13 @@ class Messenger:
 
     def plan(self, call: Call, incoming: Arrays, outgoing: Arrays) -> Plan:
         kind, size, tag = call.kind, self._inner.size, checked_tag(call.tag)
-        both, src, dst, out, x = kind is Kind.SENDRECV, None, None, None, None
-        if kind in (Kind.RECV, Kind.RECV_OBJECT) or (both and call.src is not None):
+        src = dst = out = x = None
+        if kind not in (Kind.SEND, Kind.SEND_OBJECT) and call.src is not None:
             src = call.src if call.src is ANY_SOURCE else checked_rank(call.src, "src", size)
             out = incoming.out(call.out)
             if out is None and kind is not Kind.RECV_OBJECT:
                 incoming.expect_any_kind()
-        if kind in (Kind.SEND, Kind.SEND_OBJECT) or (both and call.dst is not None):
+        if kind not in (Kind.RECV, Kind.RECV_OBJECT) and call.dst is not None:
             dst = checked_rank(call.dst, "dst", size)
             if kind is Kind.SEND_OBJECT:
                 check_pickles(call.x)

@@ -1,8 +1,8 @@
 """The `v` collectives, on arrays of any kind.
 
-Python runs one if some rank has a GPU array, or an `out` that does not fit. Ranks compare dtype
-and row shape, and send the row counts. They then check or allocate their outputs, and confirm that
-all could. Only then do the rows move, by grouped send/recv.
+Python runs one if some rank has a GPU array, an `out` that does not fit, or pieces unlike the
+others'. Ranks settle dtype and row shape, and send the row counts. They then check or allocate
+their outputs, and confirm that all could. Only then do the rows move, by grouped send/recv.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ import numpy as np
 from mpicoll._arrays.buffers import Buffer, as_bytes
 from mpicoll._arrays.dtypes import Spec, spec_of
 from mpicoll._arrays.overlap import any_in_place, apart_from, each_apart_from
+from mpicoll._calls import joining
 from mpicoll._calls.agreement import Agreement
 from mpicoll._calls.arguments import Arrays, Input, Out, Output, is_array, is_pieces
 from mpicoll._calls.plan import Plan
@@ -56,7 +57,10 @@ def _count(
     agreement: Agreement, step: Step, held: Operation | None, counts: int | Sequence[int]
 ) -> Program[tuple[Spec, Any]]:
     """The shape of one row, and the count or counts that this rank is sent."""
-    yield from agreement.agree(step, held)
+    if step.movement is SCATTER:
+        yield from agreement.agree(step, held)
+    else:
+        yield from joining.agree(agreement, step, held, is_empty=not np.any(counts))
     assert step.spec is not None
     counting = Call(step.movement, np.array(counts, np.int64), root=step.root)
     received = yield from agreement.inner.run(counting)
@@ -73,6 +77,10 @@ def _confirmed(
         yield from agreement.refuse(fault)
         raise
     return prepared, (yield from agreement.confirm(flags | agreement.arrays.flags))
+
+
+def _as_joined(x: Input, row: Spec) -> Buffer:
+    return x.widened(row.element).buffer if x.shape[0] else x.buffer
 
 
 def _output(arrays: Arrays, out: Out | None, step: Step, count: int) -> Output:
@@ -97,12 +105,13 @@ def plan_gather(agreement: Agreement, call: Call) -> Plan:
     def program(held: Operation | None) -> Program[Any]:
         row, counts = yield from _count(agreement, step, held, x.shape[0])
         if counts is None:
-            _, transport = yield from _confirmed(agreement, lambda: (None, 0))
-            return (yield from grouped.gather(transport, as_bytes(x.buffer), (), root))
+            mine, transport = yield from _confirmed(agreement, lambda: (_as_joined(x, row), 0))
+            return (yield from grouped.gather(transport, as_bytes(mine), (), root))
 
         def prepare() -> tuple[tuple[Output, Buffer], int]:
             output = _output(arrays, out, step, sum(counts))
-            return (output, apart_from(x.buffer, output.buffer, sum(counts[:rank]) * row.nbytes)), 0
+            own_place = sum(counts[:rank]) * row.nbytes
+            return (output, apart_from(_as_joined(x, row), output.buffer, own_place)), 0
 
         (output, mine), transport = yield from _confirmed(agreement, prepare)
         pieces = grouped.split(as_bytes(output.buffer), [count * row.nbytes for count in counts])
@@ -195,11 +204,11 @@ def plan_alltoall(agreement: Agreement, call: Call) -> Plan:
         return result if call.out is None else call.out
 
     def program(held: Operation | None) -> Program[Any]:
-        _, counts = yield from _count(agreement, step, held, [x.shape[0] for x in inputs])
+        row, counts = yield from _count(agreement, step, held, [x.shape[0] for x in inputs])
 
         def prepare() -> tuple[tuple[list[Output], list[Buffer], list[Buffer], bool], int]:
             outputs = [_output(arrays, out, step, k) for out, k in zip(outs, counts, strict=True)]
-            outgoing = list(map(as_bytes, sources))
+            outgoing = [as_bytes(_as_joined(x, row)) for x in inputs]
             incoming = [as_bytes(output.buffer) for output in outputs]
             if call.out is not None:
                 outgoing = each_apart_from(outgoing, incoming, incoming)

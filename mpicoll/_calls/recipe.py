@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numbers
 import pickle
+import sys
 from collections import Counter
 from collections.abc import Iterable, Mapping, Set
 from typing import Any, NamedTuple
@@ -47,6 +48,12 @@ class Recipe(NamedTuple):
         if self.kind is Kind.SUBGROUP:
             detail = f"({name_ranks(self.ranks)})"
         return f"{parent}.{self.kind}{detail}"
+
+
+def is_undefined(color: object) -> bool:
+    """Whether it is MPI.UNDEFINED, which only a program that has loaded MPI can mean."""
+    mpi = sys.modules.get("mpi4py.MPI")
+    return mpi is not None and isinstance(color, numbers.Integral) and color == mpi.UNDEFINED
 
 
 def checked_ranks(ranks: object, size: int, name: str = "ranks") -> tuple[int, ...]:

@@ -102,6 +102,8 @@ class Source(enum.Enum):
 
 ANY_SOURCE: Final = Source.ANY
 
+_ALONE = ". The group has only one rank. To start a job of more: mpicoll run -n 2 script.py"
+
 
 class Call(NamedTuple):
     """The arguments, unchecked: the group that runs the call checks them against its own size.
@@ -121,18 +123,18 @@ class Call(NamedTuple):
     with_details: Any = False  # return_counts or return_source
 
 
-def _checked_integer(value: Any, name: str, limit: int, meaning: str) -> int:
+def _checked_integer(value: Any, name: str, limit: int, meaning: str, remedy: str = "") -> int:
     if type(value) is not int:
         if isinstance(value, bool) or not hasattr(value, "__index__"):
             raise TypeError(f"{name} must be an integer; got {value!r}")
         value = operator.index(value)
     if not 0 <= value < limit:
-        raise ValueError(f"{name} must be {meaning}from 0 to {limit - 1}; got {value}")
+        raise ValueError(f"{name} must be {meaning}from 0 to {limit - 1}; got {value}{remedy}")
     return int(value)
 
 
 def checked_rank(value: Any, name: str, size: int) -> int:
-    return _checked_integer(value, name, size, "a rank of this group, ")
+    return _checked_integer(value, name, size, "a rank of this group, ", _ALONE * (size == 1))
 
 
 def checked_tag(value: Any) -> int:

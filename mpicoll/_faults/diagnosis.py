@@ -7,8 +7,9 @@ from collections.abc import Mapping
 from typing import NamedTuple, TypeVar
 
 from mpicoll._arrays.dtypes import Spec
+from mpicoll._arrays.values import IntegerTooLarge
 from mpicoll._engine.call import FROM_ROOT, FUSED, OF_ONE_ARRAY, TO_ROOT, Kind
-from mpicoll.errors import CollectiveError, MismatchError, PeerError, name_ranks, quote, shorten
+from mpicoll.errors import MismatchError, PeerError, name_ranks, quote, shorten
 
 T = TypeVar("T")
 
@@ -18,6 +19,7 @@ _UNHARMED = "Nothing was written, and the group still works."
 _ROOTED = FROM_ROOT | TO_ROOT | {Kind.BROADCAST_MANY}
 _STACKED = frozenset({Kind.SCATTER, Kind.REDUCE_SCATTER, Kind.ALLTOALL})
 _RAGGED = frozenset({Kind.GATHERV, Kind.ALLGATHERV, Kind.SCATTERV, Kind.ALLTOALLV})
+_JOINING = _RAGGED - {Kind.SCATTERV} | {Kind.GATHER, Kind.ALLGATHER, Kind.ALLTOALL}
 
 
 class Variant(NamedTuple):
@@ -42,6 +44,8 @@ class Report(NamedTuple):
     variant: Variant
     fault: str | None = None
     unsized: bool = False
+    joins: bool = False  # the call settles dtype and shape by itself
+    overflows: bool = False
 
 
 def report_on(
@@ -59,12 +63,19 @@ def report_on(
         Variant(str(kind), dtype, shape, op, shown_root, repr(label) if label else None),
         None if fault is None else quote(fault),
         spec is None and kind in FROM_ROOT,
+        kind in _JOINING,
+        isinstance(fault, IntegerTooLarge),
     )
 
 
-def diagnose(context: str, reports: list[Report]) -> CollectiveError | None:
+def diagnose(context: str, reports: list[Report]) -> Exception | None:
     """The error for a rank whose own arguments are good. None if the ranks agree after all."""
     faulty = [rank for rank, report in enumerate(reports) if report.fault is not None]
+    if faulty and all(reports[rank].overflows for rank in faulty):
+        return OverflowError(
+            f"{context}: {name_ranks(faulty)} passed a Python int that does not fit in int64. "
+            f"{_UNHARMED}"
+        )
     if faulty:
         return PeerError(
             f"{context}: {name_ranks(faulty)} passed a bad argument. Rank {faulty[0]} raised "
@@ -81,9 +92,23 @@ def diagnose(context: str, reports: list[Report]) -> CollectiveError | None:
             if of_root.call == variant.call:
                 variant = variant._replace(dtype=of_root.dtype, shape=of_root.shape)
         makers[variant].append(rank)
-    if len(makers) == 1:
+    calls = {variant._replace(dtype=None, shape=None) for variant in makers}
+    if len(makers) == 1 or (len(calls) == 1 and reports[0].joins):
         return None
+    return _diagnose_variants(context, makers)
 
+
+def diagnose_pieces(
+    context: str, kind: Kind, specs: Mapping[int, Spec], root: int
+) -> MismatchError:
+    """For pieces, by rank, that cannot be joined."""
+    makers: defaultdict[Variant, list[int]] = defaultdict(list)
+    for rank, spec in specs.items():
+        makers[report_on(kind, spec, None, root, "", None).variant].append(rank)
+    return _diagnose_variants(context, makers)
+
+
+def _diagnose_variants(context: str, makers: Mapping[Variant, list[int]]) -> MismatchError:
     fields = zip(Variant._fields, zip(*makers, strict=True), strict=True)
     differing = [name for name, values in fields if len(set(values)) > 1]
     differing = ["call"] if "call" in differing else differing

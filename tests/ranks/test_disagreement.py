@@ -103,7 +103,7 @@ def test_everyone_waiting_for_another_root(world):
 @pytest.mark.mpi(min_size=2)
 @pytest.mark.parametrize("call", ["gatherv", "allgatherv"])
 def test_rows_of_different_width(world, make, call):
-    finish = make(call, np.ones((world.rank, 2 + (world.rank == culprit_of(world)))))
+    finish = make(call, np.ones((world.rank + 1, 2 + (world.rank == culprit_of(world)))))
     with pytest.raises(MismatchError, match=r"shape=\(k, 3\)"):
         finish()
 

@@ -28,25 +28,30 @@ PyArray_Descr *dtype_of(int element, const char *pickle, size_t bytes)
 
 bool is_number(PyObject *x)
 {
-    return !PyArray_CheckExact(x) && (PyFloat_CheckExact(x) || PyLong_CheckExact(x) ||
-                                      PyBool_Check(x) || PyArray_IsScalar(x, Number) ||
-                                      PyArray_IsScalar(x, Bool));
+    /* A subclass may have arithmetic of its own. */
+    return !PyArray_CheckExact(x) &&
+           (PyFloat_CheckExact(x) || PyLong_CheckExact(x) || PyBool_Check(x) ||
+            (!PyType_HasFeature(Py_TYPE(x), Py_TPFLAGS_HEAPTYPE) &&
+             (PyArray_IsScalar(x, Number) || PyArray_IsScalar(x, Bool))));
 }
 
-static bool read_other_dtype(Operation *operation, struct array *array)
+static bool read_other_dtype(Operation *operation, struct array *array, bool writes)
 {
     PyObject *info = PyObject_CallOneArg(hooks.element_info, (PyObject *)array->dtype);
     unsigned long long key;
+    int has_gaps;
     if (!operation_keep(operation, info) || info == Py_None ||
-        !PyArg_ParseTuple(info, "iKS", &array->element, &key, &array->pickle)) {
+        !PyArg_ParseTuple(info, "iKSp", &array->element, &key, &array->pickle, &has_gaps)) {
         forget_error();
         return false;
     }
     array->key = key;
-    return true;
+    /* What lies between an out's fields is not its own, so Python writes them one by one. */
+    return !(writes && has_gaps) || operation->is_adapted;
 }
 
-static inline bool read_numpy(Operation *operation, struct array *array, PyArrayObject *numpy)
+static inline bool read_numpy(Operation *operation, struct array *array, PyArrayObject *numpy,
+                              bool writes)
 {
     int number = PyArray_TYPE(numpy);
     array->data = PyArray_BYTES(numpy);
@@ -58,7 +63,7 @@ static inline bool read_numpy(Operation *operation, struct array *array, PyArray
     array->itemsize = (size_t)PyArray_ITEMSIZE(numpy);
     array->shape = PyArray_DIMS(numpy);
     return PyArray_ISNOTSWAPPED(numpy) &&
-           (array->element >= 0 || read_other_dtype(operation, array));
+           (array->element >= 0 || read_other_dtype(operation, array, writes));
 }
 
 /* Only where something may use the memory while the program runs on. */
@@ -78,7 +83,7 @@ bool read_array(Operation *operation, struct array *array, PyObject *object, boo
         return describe_tensor(array, object) && keep_storage(operation, object);
     PyArrayObject *numpy = (PyArrayObject *)object;
     return PyArray_CHKFLAGS(numpy, writes ? NPY_ARRAY_CARRAY : NPY_ARRAY_CARRAY_RO) &&
-           read_numpy(operation, array, numpy);
+           read_numpy(operation, array, numpy, writes);
 }
 
 bool read_input(Operation *operation, struct array *array, PyObject *object)
@@ -94,7 +99,7 @@ bool read_input(Operation *operation, struct array *array, PyObject *object)
         forget_error();
         return false;
     }
-    if (!read_numpy(operation, array, (PyArrayObject *)packed))
+    if (!read_numpy(operation, array, (PyArrayObject *)packed, false))
         return false;
     array->origin = PyArray_CheckExact(object) ? ORIGIN_NUMPY : ORIGIN_SCALAR;
     return true;
@@ -119,7 +124,7 @@ bool read_out(Operation *operation, struct array *array, PyObject *object)
     if (!PyArray_CheckExact(object) || PyArray_ISCARRAY_RO(numpy))
         return read_array(operation, array, object, true);
     if (!PyArray_ISWRITEABLE(numpy) || !has_simple_strides(numpy) ||
-        !read_numpy(operation, array, numpy))
+        !read_numpy(operation, array, numpy, true))
         return false;
     operation->scratch = allocate(operation, array, NULL);
     return operation->scratch;

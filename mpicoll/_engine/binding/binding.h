@@ -33,7 +33,7 @@ enum {
 };
 
 /* Origin in dtypes.py. */
-enum { ORIGIN_NUMPY = 0, ORIGIN_SCALAR = 1, ORIGIN_CPU_TENSOR = 4 };
+enum { ORIGIN_NUMPY = 0, ORIGIN_SCALAR = 1, ORIGIN_CPU_TENSOR = 4, ORIGIN_PYTHON_INTS = 5 };
 
 enum { OP_AVG = OP_COUNT, OP_NAMES }; /* another name of the mean */
 enum { LAST_TAG = 32767, OWN_DIMS = 9, JOURNAL_LENGTH = 64 };
@@ -178,6 +178,11 @@ bool are_apart(Operation *, const struct entry *, size_t count);
 bool digest_key(PyObject *, uint64_t *digest);
 PyObject *entries_key(PyObject *module, PyObject *args);
 PyObject *many_result(Operation *);
+
+/* integers.c. A sum or product that has Python's ints on any rank goes to Python, unless every
+ * rank's values are too small to wrap. */
+bool note_python_int(Operation *, const struct array *, PyObject *x); /* false beyond int64 */
+void note_magnitude(Operation *, const char *int64s, size_t bytes);
 
 /* results.c: a new reference, or NULL with an error. */
 PyObject *make_result(Operation *);

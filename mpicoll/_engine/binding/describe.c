@@ -104,10 +104,14 @@ static bool describe_fixed(Operation *operation, const struct call *call, struct
     if (!(has_x ? read_input(operation, x, call->x) : read_out(operation, x, call->out)) ||
         (in_axis && !is_stack(operation, x)))
         return false;
-    if (is_reduction(movement) &&
-        !reducer_find(&step->reducer, (enum element)x->element, (enum op)work->op))
-        return false;
     work->signature.flags = HOST;
+    if (is_reduction(movement)) {
+        if (!reducer_find(&step->reducer, (enum element)x->element, (enum op)work->op) ||
+            !note_python_int(operation, x, call->x))
+            return false;
+        if (x->element == INT64)
+            note_magnitude(operation, x->data, bytes_of(x, 0));
+    }
     work->signature.data_key = key_of(x, in_axis);
     step->block = bytes_of(x, in_axis);
     step->source = sends ? x->data : NULL;
@@ -290,8 +294,8 @@ APART static bool describe_message(Operation *operation, const struct call *call
     struct half *send = &work->message.send, *receive = &work->message.receive;
     int kind = operation->kind, size = size_of(operation);
     bool is_object = kind >= SEND_OBJECT;
-    bool sends = kind == SENDRECV ? call->dst != Py_None : kind == SEND || kind == SEND_OBJECT;
-    bool receives = kind == SENDRECV ? call->src != Py_None : !sends;
+    bool sends = kind != RECV && kind != RECV_OBJECT && call->dst != Py_None;
+    bool receives = kind != SEND && kind != SEND_OBJECT && call->src != Py_None;
     work->form = MESSAGE;
     send->peer = receive->peer = NO_PEER;
     /* The tag after the last is the library's own. */

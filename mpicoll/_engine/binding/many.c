@@ -139,7 +139,8 @@ static uint64_t read_entry(Operation *operation, struct entry *entry, PyObject *
         entry->source = NULL;
     if (step->movement == ALLREDUCE) {
         entry->element = array.element;
-        if (!reducer_find(&step->reducer, (enum element)array.element, operation->work.op))
+        if (!reducer_find(&step->reducer, (enum element)array.element, operation->work.op) ||
+            !note_python_int(operation, &array, x))
             return 0;
     }
     if (!out) {
@@ -223,7 +224,10 @@ APART bool describe_many(Operation *operation, const struct call *call)
     }
     work->form = MANY;
     work->has_out = has_out;
-    work->signature.flags = HOST;
+    work->signature.flags |= HOST;
+    for (const struct entry *entry = entries; entry < entries + count; entry++)
+        if (entry->element == INT64)
+            note_magnitude(operation, entry->source, entry->bytes);
     work->signature.data_key = nonzero(sum);
     return (!has_out || operation->is_adapted || are_apart(operation, entries, count)) &&
            arrange(operation, entries, names, count);

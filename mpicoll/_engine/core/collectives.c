@@ -1,6 +1,7 @@
 /* The road of every collective: meet, with small payloads riding along; then move what did not. */
 #include "copy.h"
 #include "engine.h"
+#include "float_mode.h"
 
 enum {
     /* On a flat link, a reduction that would have each rank read more than this is shared out. */
@@ -169,7 +170,8 @@ static enum status meet(struct engine *engine, struct work *work, struct step *s
     else
         post_step(engine, step, step == &work->step ? work->note : NULL);
     AWAIT(link->moves->has_met(link, &engine->met));
-    if ((engine->met.flags & (UNSIZED | NOTELESS)) == (UNSIZED | NOTELESS))
+    if ((engine->met.flags & (UNSIZED | NOTELESS)) == (UNSIZED | NOTELESS) ||
+        (engine->met.flags & (EXACT | LARGE)) == (EXACT | LARGE))
         engine->met.flags |= IN_PYTHON;
     work->met = engine->met.flags;
     END;
@@ -515,7 +517,7 @@ APART static enum status run_many(struct engine *engine, struct work *work)
     END;
 }
 
-enum status run_collective(struct engine *engine, struct work *work)
+static enum status run_by_form(struct engine *engine, struct work *work)
 {
     switch (work->form) {
     case UNEVEN:
@@ -527,4 +529,15 @@ enum status run_collective(struct engine *engine, struct work *work)
     default:
         return run_fixed(engine, work);
     }
+}
+
+/* Every fold happens in here, on whichever thread polls. */
+enum status run_collective(struct engine *engine, struct work *work)
+{
+    float_mode own;
+    bool is_reset = is_reduction(work->step.movement) && float_mode_reset(&own);
+    enum status status = run_by_form(engine, work);
+    if (is_reset)
+        float_mode_set(&own);
+    return status;
 }

@@ -17,6 +17,8 @@ enum {
     NOTELESS = 128,  /* so is the root's note */
     ALLOCATES = 256, /* this rank needs memory once it knows the sizes */
     FOLDS = 512,     /* bodies are reduced on their way */
+    EXACT = 1024,    /* this rank adds or multiplies Python's ints, which must not wrap */
+    LARGE = 2048,    /* its int64 values are not known to be too small for that */
 };
 
 /* A body follows it: the root's note, if any, and what rides along. */
