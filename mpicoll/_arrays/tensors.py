@@ -114,8 +114,8 @@ def allocate(element: Element, shape: tuple[int, ...]) -> tuple[Any, HostBuffer]
     return tensor, view(tensor, "the result", writes=True)
 
 
-def _as_tensor(array: HostBuffer) -> Any:
-    """For the engine, of a result that it has allocated: a copy that torch can resize."""
+def as_tensor(array: HostBuffer) -> Any:
+    """Of a result that was not allocated as one: a copy that torch can resize."""
     element = element_of(array.dtype)
     if not can_make(element):
         return array
@@ -124,4 +124,4 @@ def _as_tensor(array: HostBuffer) -> Any:
     return tensor
 
 
-_native.install(as_tensor=_as_tensor)
+_native.install(as_tensor=as_tensor)

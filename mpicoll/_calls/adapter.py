@@ -8,17 +8,20 @@ from typing import Any
 
 from mpicoll._arrays.dtypes import element_of, spec_of
 from mpicoll._calls import fixed, many, membership, objects, ragged, shared
-from mpicoll._calls.agreement import Agreement
+from mpicoll._calls.agreement import REQUIRES_GRAD, Agreement
 from mpicoll._calls.arguments import Arrays
+from mpicoll._calls.autograd import lineage, versions
+from mpicoll._calls.autograd.lineage import Lineage, Route
 from mpicoll._calls.messages import Messenger, misfit
 from mpicoll._calls.plan import Plan
-from mpicoll._engine._native import Operation
-from mpicoll._engine.call import ALLTOALL, ANY_SOURCE, POINT_TO_POINT, Call, Kind
+from mpicoll._engine._native import FAULTY, Operation
+from mpicoll._engine.call import ALLTOALL, ANY_SOURCE, BARRIER, POINT_TO_POINT, Call, Kind
 from mpicoll._engine.inner import Program, failing
 from mpicoll._engine.progress import is_interruption
 from mpicoll._faults.group_state import GroupState
 from mpicoll._gpu import order
 from mpicoll._gpu.routing import Router
+from mpicoll._gpu.step import Step
 from mpicoll._gpu.work import DeviceWork, landed
 from mpicoll._trace.history import details_of
 from mpicoll.errors import Refusal, TransportFailure, in_context, name_call
@@ -42,10 +45,15 @@ _PLANNERS: dict[Kind, Callable[[Agreement, Call], Plan]] = {
 class _Task:
     """Python's part of one operation."""
 
-    def __init__(self, plan: Plan, all_arrays: tuple[Arrays, ...] = ()) -> None:
-        self.plan = plan
+    def __init__(
+        self, plan: Plan, all_arrays: tuple[Arrays, ...] = (), lineage: Lineage | None = None
+    ) -> None:
+        self.plan, self.lineage = plan, lineage
         self.works: list[DeviceWork] = [a.work for a in all_arrays if a.work is not None]
         self.is_plain = plan.plain is not None and not any(a.on_device for a in all_arrays)
+        if lineage is not None and lineage.needs_peers:
+            self.is_plain = False
+        self.written: list[Any] = []  # tensors that are marked again when the call ends
         self.program: Program[Any] | None = None
         self.has_begun = self.is_launched = self.is_over = False
 
@@ -60,7 +68,12 @@ class _Task:
     def conclude(self, result: Any) -> Any:
         for work in self.works:
             order.leave(work)
-        return result if self.program else self.plan.deliver(result)
+        if not self.is_launched:  # else the caller may be using them on its stream by now
+            versions.bump(self.written)
+        return result if self.program else self.with_history(self.plan.deliver(result))
+
+    def with_history(self, result: Any, number: int = 0) -> Any:
+        return result if self.lineage is None else self.lineage.attach(result, number)
 
     def discard(self) -> None:
         if self.program is not None:
@@ -77,21 +90,36 @@ def _landing(works: list[DeviceWork], result: Any, error: Exception | None) -> P
 
 
 class Adapter:
-    def __init__(self, group: str, router: Router, state: GroupState, tag_count: int) -> None:
+    def __init__(
+        self,
+        group: str,
+        router: Router,
+        state: GroupState,
+        tag_count: int,
+        find_route: Callable[[], Route],
+    ) -> None:
         self._group, self._router, self._state = group, router, state
+        self._find_route = find_route
         self._messenger = Messenger(group, router, tag_count)
 
     def _agreement(self, operation: Operation, arrays: Arrays) -> Agreement:
         return Agreement(self._group, self._state.control.roster, self._router, operation, arrays)
 
-    def _task(self, operation: Operation, call: Call) -> _Task:
+    def _lineage(self, call: Call) -> Lineage | None:
+        inner = self._router.inner
+        return lineage.trace(call, self._group, inner.rank, inner.size, self._find_route)
+
+    def _task(self, operation: Operation, call: Call, *, is_traced: bool = True) -> _Task:
         arrays = Arrays(self._router.choice)
         if call.kind in _PLANNERS:
             agreement = self._agreement(operation, arrays)
-            return _Task(_PLANNERS[call.kind](agreement, call), (arrays,))
+            plan = _PLANNERS[call.kind](agreement, call)
+            agreement.lineage = self._lineage(call) if is_traced else None
+            return _Task(plan, (arrays,), agreement.lineage)
         # Each half has its own, since each is launched when its own peer is ready.
         outgoing = Arrays(self._router.choice)
-        return _Task(self._messenger.plan(call, arrays, outgoing), (arrays, outgoing))
+        plan = self._messenger.plan(call, arrays, outgoing)
+        return _Task(plan, (arrays, outgoing), self._lineage(call) if is_traced else None)
 
     def _refusal(self, operation: Operation, fault: Exception) -> Plan:
         """A collective with bad arguments still meets, to tell the others."""
@@ -109,7 +137,11 @@ class Adapter:
         call = Call(*fields)
         details = details_of(call)
         try:
+            if isinstance(fault, MemoryError):  # a second try would only take as long again
+                raise fault
             task = self._task(operation, call)
+            task.written = versions.written_by(call, self._router.inner.rank)
+            versions.bump(task.written)
         except Exception as error:
             if is_interruption(error):
                 raise
@@ -139,18 +171,33 @@ class Adapter:
                 return False
             try:
                 return self._poll(operation, task)
-            except (MemoryError, TransportFailure) as failure:
-                state.fail_transport(failure)
             except BaseException as error:
-                state.crash(error)
                 if is_interruption(error):
+                    state.crash(error)
                     raise
+                if isinstance(error, (MemoryError, TransportFailure)):
+                    state.fail_transport(error)
+                else:
+                    state.crash(error)
             return True
+
+    def _take_over(self, operation: Operation) -> _Task:
+        """For a call that the engine has read itself, and then held."""
+        call = Call(*operation.call)._replace(src=ANY_SOURCE)
+        # Grad mode is the thread's, and only a blocking call is still on its caller's.
+        is_traced = operation.is_blocking and bool(operation.met & REQUIRES_GRAD)
+        try:
+            return self._task(operation, call, is_traced=is_traced)
+        except MemoryError as error:
+            if not operation.met & FAULTY or is_interruption(error):
+                raise
+            agreement = self._agreement(operation, Arrays(self._router.choice))
+            explaining = agreement.explain(Step(BARRIER), error)
+            return _Task(Plan(lambda _: explaining))
 
     def _poll(self, operation: Operation, task: _Task | None) -> bool:
         if task is None:
-            call = Call(*operation.call)._replace(src=ANY_SOURCE)
-            task = operation.task = self._task(operation, call)
+            task = operation.task = self._take_over(operation)
             task.enlist(operation, self._group)
         if task.is_over:
             return False
@@ -163,6 +210,8 @@ class Adapter:
             return has_moved
         except StopIteration as stop:
             result = stop.value
+            if not task.is_launched:
+                result = task.with_history(result, operation.number)
         except Refusal as refusal:
             error = refusal.error
         if not task.is_launched and any([work.seal() for work in task.works]):

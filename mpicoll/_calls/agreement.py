@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from mpicoll._arrays.dtypes import OP_CODES, read_note, write_note
 from mpicoll._calls.arguments import Arrays
+from mpicoll._calls.autograd import lineage
 from mpicoll._engine._native import DEVICE, FAULTY, UNSIZED, Operation
 from mpicoll._engine.call import BARRIER, Call, Kind
 from mpicoll._engine.inner import Program
@@ -15,6 +16,9 @@ from mpicoll._gpu.routing import Router
 from mpicoll._gpu.step import Step
 from mpicoll._gpu.transport import Transport
 from mpicoll.errors import MismatchError, Refusal, in_context, name_call
+
+# A flag of the signature that only Python reads: this rank's input requires grad.
+REQUIRES_GRAD = 1 << 15
 
 
 class Agreement:
@@ -28,6 +32,8 @@ class Agreement:
         self.rank, self.size = router.inner.rank, router.inner.size
         self.kind, self.group = operation.kind, group
         self._label, self._label_key = operation.label, operation.label_key
+        self.lineage: lineage.Lineage | None = None
+        self._has_met = False
 
     @property
     def context(self) -> str:
@@ -39,11 +45,17 @@ class Agreement:
 
     def meet(self, step: Step, key: int, held: Operation | None = None) -> Program[int]:
         """The flags of all ranks. With `held`, the engine has met them already."""
+        flags, op = step.flags, OP_CODES[step.op] if step.op else 0
+        if self.lineage and self.lineage.needs_peers and not self._has_met:
+            flags |= REQUIRES_GRAD
+        self._has_met = True
         if held is not None:
-            return held.met
-        op = OP_CODES[step.op] if step.op else 0
-        signature = self._label_key, self.kind, op, step.root, key, step.flags
-        return (yield from self.inner.meet(*signature))
+            met = held.met
+        else:
+            met = yield from self.inner.meet(self._label_key, self.kind, op, step.root, key, flags)
+        if met & REQUIRES_GRAD and not met & FAULTY:
+            yield from lineage.compare(self.lineage, self.inner, self.kind, step.root)
+        return met
 
     def explain(self, step: Step, fault: Exception | None = None) -> Program[None]:
         """Once all ranks know that they differ. Returns only if no report shows how."""

@@ -23,7 +23,7 @@ def check_pickles(value: object, name: str = "obj") -> None:
     try:
         pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
     except Exception as error:
-        if is_interruption(error):
+        if isinstance(error, MemoryError) or is_interruption(error):
             raise
         raise TypeError(
             f"{name} does not pickle ({quote(error)}). Send plain data, or define its class or "

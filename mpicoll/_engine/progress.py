@@ -5,12 +5,14 @@ Whichever thread waits does that part. While none does, the engine's own thread 
 
 from __future__ import annotations
 
+import inspect
 import os
 import signal
 import threading
 import traceback
 from collections.abc import Callable
-from contextlib import suppress
+from itertools import pairwise
+from types import FrameType
 
 from mpicoll._engine import _native
 from mpicoll.errors import logger, quote
@@ -27,9 +29,26 @@ def is_interruption(error: BaseException) -> bool:
     """Such an exception only happens to strike inside a call, and says nothing of its arguments."""
     if not isinstance(error, Exception):
         return True
-    frames = {frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)}
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    if any(map(_was_given_its_caller, frames)):
+        return True
+    codes = {frame.f_code for frame in frames}
     handlers = (signal.getsignal(number) for number in signal.valid_signals())
-    return bool(frames) and any(getattr(h, "__code__", None) in frames for h in handlers)
+    return bool(codes) and any(getattr(h, "__code__", None) in codes for h in handlers)
+
+
+def _was_given_its_caller(frame: FrameType) -> bool:
+    """As a signal handler is, after the signal's number.
+
+    This finds one that is a `partial` or an object, or that has put another in its place.
+    """
+    code, values = frame.f_code, frame.f_locals
+    given = [values.get(name) for name in code.co_varnames[: code.co_argcount]]
+    if code.co_flags & inspect.CO_VARARGS:
+        rest = values.get(code.co_varnames[code.co_argcount + code.co_kwonlyargcount])
+        given += rest if type(rest) is tuple else ()
+    pairs = pairwise(given) if frame.f_back else ()
+    return any(type(number) is int and caller is frame.f_back for number, caller in pairs)
 
 
 def _waiting_for_other_ranks() -> None:
@@ -44,15 +63,20 @@ def _advance(may_call_mpi: bool) -> bool:
 def run_callback(callback: Callable[[], object]) -> None:
     try:
         callback()
-    except Exception:
+    except Exception as error:
+        if is_interruption(error):
+            raise
         logger.exception("mpicoll: a done callback raised")
 
 
 def _run_callbacks() -> None:
     """Two threads may race here; each callback goes to one of them."""
-    with suppress(IndexError):
-        while True:
-            run_callback(_due_callbacks.pop(0))
+    while _due_callbacks:
+        try:
+            callback = _due_callbacks.pop(0)
+        except IndexError:
+            return
+        run_callback(callback)
 
 
 def _log_unseen(error: BaseException) -> None:

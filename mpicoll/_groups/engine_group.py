@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import weakref
+from functools import partial
+
 from mpicoll import _settings as settings
 from mpicoll._calls.adapter import Adapter
 from mpicoll._engine import tags
@@ -14,6 +17,7 @@ from mpicoll._faults.late_ranks import Informant
 from mpicoll._faults.members import Roster
 from mpicoll._gpu.device import DeviceChoice
 from mpicoll._gpu.routing import Router
+from mpicoll._groups.wrappers.route import find_route
 from mpicoll._trace.history import CallRecord, History
 from mpicoll.group import Group
 
@@ -40,7 +44,8 @@ class EngineGroup(Group):
         control = Control(engine, roster, Informant(name, self._history))
         self._state = GroupState(name, control, self._router.abort)
         self.timeout = timeout
-        engine.adapter = Adapter(name, self._router, self._state, tag_count)
+        route = partial(find_route, weakref.ref(self))  # the engine must not keep its group alive
+        engine.adapter = Adapter(name, self._router, self._state, tag_count, route)
         engine.supervisor = self._state
 
     def history(self) -> list[CallRecord]:

@@ -57,7 +57,7 @@ def make(method: str, planner: Callable[..., None], *arguments: Any) -> Plan:
     plan = Plan(method)
     try:
         planner(plan, *arguments)
-    except (ValueError, TypeError, RuntimeError) as error:  # torch's own checks raise the last
+    except (ValueError, TypeError, RuntimeError, MemoryError) as error:  # torch raises the third
         # These would not get as far as reading it: they look at it only on the root, or as a list.
         reader = {"scatter": "broadcast", "alltoallv": "alltoall", "allreduce_many": "allreduce"}
         return Plan(reader.get(plan.method, plan.method), (_BadArgument(error),))

@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from mpicoll._engine.progress import is_interruption
 from mpicoll.errors import logger
 from mpicoll.torch.plan import Plan
 from mpicoll.torch.relief import stand_by_until
@@ -105,18 +106,22 @@ class TorchWork(dist.Work):  # type: ignore[misc]
     def _settle(self) -> None:
         """Once the calls have ended: notes the first error, or runs the finishers."""
         errors = [error for _, work in self._calls if (error := work.exception()) is not None]
+        failure = None
         with self._lock:
             if self._is_settled:
                 return
             if self._has_finishers and not errors:
                 try:
                     finish(self._outputs, [(plan, work.wait()) for plan, work in self._calls])
-                except BaseException as failure:  # also Ctrl-C, since no finisher may run twice
-                    errors.append(failure)
+                except BaseException as error:  # also Ctrl-C, since no finisher may run twice
+                    errors.append(failure := error)
             if errors:
                 self._error = errors[0]
                 self._if_unseen = weakref.finalize(self, logger.error, _UNSEEN, str(errors[0]))
             self._is_settled = True
+        if failure is not None and is_interruption(failure):
+            self._if_unseen.detach()
+            raise failure
 
     def _outcome(self) -> list[Tensor]:
         if (error := self._seen_error()) is not None:
@@ -135,7 +140,9 @@ class TorchWork(dist.Work):  # type: ignore[misc]
         try:
             for _, work in self._calls:
                 work.exception(seconds and max(start + seconds - monotonic(), 0))
-        except TimeoutError:
+        except TimeoutError as error:
+            if is_interruption(error):
+                raise
             method = self._calls[0][0].method
             raise _WaitTimeout(f"{method} is still pending after {seconds:g} s") from None
         self._settle()

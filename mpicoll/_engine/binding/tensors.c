@@ -40,6 +40,7 @@ enum { TYPE_COUNT = sizeof TYPES / sizeof *TYPES };
 static struct {
     PyObject *tensor, *parameter, *is_neg, *is_conj, *storage, *to_dlpack, *empty, *empty_like;
     PyObject *offset, *cpu, *empty_keywords, *dtypes[TYPE_COUNT];
+    PyObject *requires_grad, *is_grad_enabled, *increment_version;
     const struct dl_exchange *exchange;
     bool is_bound, is_unusable;
 } torch;
@@ -79,6 +80,10 @@ static bool bind_torch(void)
         FIND(&torch.is_conj, torch.tensor, "is_conj") &&
         FIND(&torch.storage, torch.tensor, "untyped_storage") &&
         FIND(&torch.offset, torch.tensor, "storage_offset") &&
+        FIND(&torch.requires_grad, torch.tensor, "requires_grad") &&
+        Py_TYPE(torch.requires_grad)->tp_descr_get &&
+        FIND(&torch.is_grad_enabled, module, "is_grad_enabled") &&
+        FIND(&torch.increment_version, module, "_C", "_increment_version") &&
         FIND(&torch.to_dlpack, module, "utils", "dlpack", "to_dlpack") &&
         FIND(&torch.empty, module, "empty") && FIND(&torch.empty_like, module, "empty_like") &&
         (torch.cpu = PyObject_CallMethod(module, "device", "s", "cpu")) &&
@@ -175,15 +180,70 @@ void forget_error(void)
     Py_DECREF(error);
 }
 
-APART bool describe_tensor(struct array *array, PyObject *object)
+static bool read_values(struct array *array, PyObject *object)
 {
     /* DLPack says nothing of a lazy negation or conjugation. */
-    if (is_tensor(object) && read_tensor(array, object) && denies(torch.is_neg, object) &&
-        (array->element < COMPLEX64 || denies(torch.is_conj, object)) &&
-        has_memory(array, object))
+    return is_tensor(object) && read_tensor(array, object) && denies(torch.is_neg, object) &&
+           (array->element < COMPLEX64 || denies(torch.is_conj, object)) &&
+           has_memory(array, object);
+}
+
+static bool needs_no_history(PyObject *tensor)
+{
+    descrgetfunc get = Py_TYPE(torch.requires_grad)->tp_descr_get;
+    PyObject *answer = get(torch.requires_grad, tensor, NULL);
+    if (answer == Py_True)
+        Py_SETREF(answer, PyObject_CallNoArgs(torch.is_grad_enabled));
+    bool is_false = answer == Py_False;
+    Py_XDECREF(answer);
+    return is_false;
+}
+
+APART bool describe_tensor(struct array *array, PyObject *object)
+{
+    if (read_values(array, object) && needs_no_history(object))
         return true;
     forget_error();
     return false;
+}
+
+/* Those in `out`, but for any that `kept`, which may be NULL, has in the same place. */
+static bool list_tensors(PyObject *list, PyObject *out, PyObject *kept)
+{
+    PyObject *key, *item;
+    bool is_listed = true;
+    if (out == kept || PyArray_CheckExact(out))
+        return true;
+    if (PyDict_CheckExact(out)) {
+        bool is_alike = kept && PyDict_CheckExact(kept);
+        for (Py_ssize_t at = 0; is_listed && PyDict_Next(out, &at, &key, &item);)
+            is_listed = list_tensors(list, item, is_alike ? PyDict_GetItem(kept, key) : NULL);
+    } else if (PyList_CheckExact(out) || PyTuple_CheckExact(out)) {
+        bool is_alike = kept && (PyList_CheckExact(kept) || PyTuple_CheckExact(kept)) &&
+                        Py_SIZE(kept) == Py_SIZE(out);
+        for (Py_ssize_t at = 0; is_listed && at < Py_SIZE(out); at++)
+            is_listed = list_tensors(list, PySequence_Fast_GET_ITEM(out, at),
+                                     is_alike ? PySequence_Fast_GET_ITEM(kept, at) : NULL);
+    } else if (is_tensor(out)) {
+        is_listed = PyList_Append(list, out) == 0;
+    }
+    return is_listed;
+}
+
+/* As versions.py does for the calls that Python adapts. */
+APART bool bump_versions(const Operation *operation)
+{
+    const struct work *work = &operation->work;
+    if (!torch.is_bound || operation->is_adapted)
+        return true;
+    bool is_source = work->is_collective && work->step.movement == BROADCAST &&
+                     work->step.root == operation->engine->core.address.rank;
+    PyObject *list = PyList_New(0), *done = NULL;
+    if (list && list_tensors(list, operation->out, is_source ? operation->x : NULL))
+        done = Py_SIZE(list) ? PyObject_CallOneArg(torch.increment_version, list) : Py_NewRef(list);
+    Py_XDECREF(list);
+    Py_XDECREF(done);
+    return done;
 }
 
 static PyObject *empty_tensor(const struct array *array)
@@ -222,8 +282,10 @@ PyObject *storage_of(PyObject *tensor) { return PyObject_CallOneArg(torch.storag
 PyObject *view_tensor(UNUSED PyObject *module, PyObject *tensor)
 {
     struct array array;
-    if (!describe_tensor(&array, tensor))
+    if (!read_values(&array, tensor)) {
+        forget_error();
         return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+    }
     PyArray_Descr *dtype = dtype_of(array.element, NULL, 0);
     PyObject *view = dtype ? PyArray_NewFromDescr(&PyArray_Type, dtype, array.ndim, array.shape,
                                                   NULL, array.data, NPY_ARRAY_CARRAY, NULL)

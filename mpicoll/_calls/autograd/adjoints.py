@@ -1,0 +1,150 @@
+"""The backward pass of each call: another collective, on the gradients of its results."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from mpicoll._arrays.tensors import TORCH
+from mpicoll._calls.autograd.trees import Path
+from mpicoll._engine.call import REDUCTIONS, Call, Kind
+
+# By where each lies in the result, or in the input.
+Gradients = Mapping[Path, Any]
+
+_MEANS = "mean", "avg"
+# Some ranks get None, and so have nothing to call backward() on. Each with what to use.
+_ONE_SIDED = {
+    Kind.REDUCE: "allreduce",
+    Kind.GATHER: "allgather",
+    Kind.GATHERV: "allgatherv",
+    Kind.EXSCAN: "scan(x) - x",
+}
+
+
+class Forward(NamedTuple):
+    """What an adjoint needs to know of its call. It holds no array."""
+
+    kind: Kind
+    is_mean: bool
+    root: int
+    in_pieces: bool  # the input was a list with an array for each rank
+    rows: int  # of the input of an allgatherv
+
+    @classmethod
+    def of(cls, call: Call, *, in_pieces: bool) -> Forward:
+        rows = len(call.x) if call.kind in (Kind.GATHERV, Kind.ALLGATHERV) else 0
+        return cls(call.kind, call.op in _MEANS, call.root, in_pieces, rows)
+
+    @property
+    def op(self) -> str:
+        return "mean" if self.is_mean else "sum"
+
+
+# `group` may be a wrapper that swallows errors, so that any call may give None.
+
+
+def _allreduce(group: Any, forward: Forward, gradients: Gradients) -> Gradients:
+    return {(): group.allreduce(gradients[()], op=forward.op)}
+
+
+def _scan(group: Any, forward: Forward, gradients: Gradients) -> Gradients:
+    """Each rank sums the later ones. As a total less the earlier ones, that would lose digits."""
+    count, gradient = group.rank + 1, gradients[()]
+    share = gradient / count if forward.is_mean else gradient
+    pieces = [share] * count + [share.new_zeros(share.shape)] * (group.size - count)
+    return {(): group.reduce_scatter(pieces)}
+
+
+def _reduce_scatter(group: Any, forward: Forward, gradients: Gradients) -> Gradients:
+    gradient = gradients[()]
+    return {(): group.allgather(gradient / group.size if forward.is_mean else gradient)}
+
+
+def _broadcast(group: Any, forward: Forward, gradients: Gradients) -> Gradients:
+    return {(): group.reduce(gradients[()], root=forward.root)}
+
+
+def _allgather(group: Any, forward: Forward, gradients: Gradients) -> Gradients:
+    return {(): group.reduce_scatter(gradients[()])}
+
+
+def _scatter(group: Any, forward: Forward, gradients: Gradients) -> Gradients:
+    return {(): group.gather(gradients[()], root=forward.root)}
+
+
+def _alltoall(group: Any, forward: Forward, gradients: Gradients) -> Gradients:
+    return {(): group.alltoall(gradients[()])}
+
+
+def _allgatherv(group: Any, forward: Forward, gradients: Gradients) -> Gradients:
+    (gradient,) = gradients.values()
+    counts = group.allgather(forward.rows)
+    pieces = None if counts is None else group.alltoallv(gradient.split(counts.tolist()))
+    return {(): pieces and sys.modules[TORCH].stack(pieces).sum(0)}
+
+
+def _scatterv(group: Any, forward: Forward, gradients: Gradients) -> Gradients:
+    rows, counts = group.gatherv(gradients[()], root=forward.root, return_counts=True) or (None, [])
+    if rows is None or not forward.in_pieces:
+        return {(): rows}
+    return {(rank,): piece for rank, piece in enumerate(rows.split(counts))}
+
+
+def _alltoallv(group: Any, forward: Forward, gradients: Gradients) -> Gradients:
+    pieces = group.alltoallv(list(gradients.values()))
+    if pieces is None or not forward.in_pieces:
+        return {(): pieces and sys.modules[TORCH].stack(pieces)}
+    return {(rank,): piece for rank, piece in enumerate(pieces)}
+
+
+# With paths for keys, ranks compare which entries require grad.
+
+
+def _allreduce_many(group: Any, forward: Forward, gradients: Gradients) -> Gradients:
+    return group.allreduce_many(gradients, op=forward.op) or {}
+
+
+def _broadcast_many(group: Any, forward: Forward, gradients: Gradients) -> Gradients:
+    totals = group.allreduce_many(gradients) or {}
+    return totals if group.rank == forward.root else {}
+
+
+# Each gives None, or nothing, for a gradient of zero.
+ADJOINTS: dict[Kind, Callable[[Any, Forward, Gradients], Gradients]] = {
+    Kind.ALLREDUCE: _allreduce,
+    Kind.SCAN: _scan,
+    Kind.REDUCE_SCATTER: _reduce_scatter,
+    Kind.BROADCAST: _broadcast,
+    Kind.ALLGATHER: _allgather,
+    Kind.SCATTER: _scatter,
+    Kind.ALLTOALL: _alltoall,
+    Kind.ALLGATHERV: _allgatherv,
+    Kind.SCATTERV: _scatterv,
+    Kind.ALLTOALLV: _alltoallv,
+    Kind.ALLREDUCE_MANY: _allreduce_many,
+    Kind.BROADCAST_MANY: _broadcast_many,
+    # In a group of one.
+    Kind.REDUCE: _allreduce,
+    Kind.GATHER: _allgather,
+    Kind.GATHERV: _allgatherv,
+}
+
+
+def obstacle(call: Call, size: int) -> str | None:
+    """Why this call has no adjoint, and the remedy; None if it has one."""
+    is_reduction = call.kind in REDUCTIONS or call.kind is Kind.ALLREDUCE_MANY
+    if is_reduction and call.op not in ("sum", *_MEANS):
+        return (
+            f'op={call.op!r} has no gradient; only "sum" and "mean" have. Use allgather, and '
+            "combine its rows with torch"
+        )
+    if call.kind in _ONE_SIDED and size > 1:
+        return (
+            "the ranks that got None cannot take part in backward(), so their gradients would be "
+            f"lost. Use {_ONE_SIDED[call.kind]}, and call backward() on every rank"
+        )
+    if call.kind not in ADJOINTS:
+        return "it has no gradient. Use a collective such as alltoallv, or send the gradient back"
+    return None
