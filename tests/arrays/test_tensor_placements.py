@@ -1,9 +1,14 @@
 """Runs tests/ranks on real torch's CPU tensors."""
 
 import importlib.util
+import sys
 
 import pytest
+from faults import check
 from jobs import TESTS, run_script, run_suite
+
+sys.path.append(str(TESTS / "gpu"))
+from test_gpu_placements import over_the_double
 
 pytestmark = [
     pytest.mark.wide,
@@ -23,6 +28,45 @@ ON_TENSORS = [
 def test_the_suite_passes_on_cpu_tensors(ranks, arrays):
     job = run_suite(*ON_TENSORS, "-rp", ranks=ranks, env={"TEST_ARRAYS": arrays})
     assert "test_results_have_no_history" in job.stdout, job
+
+
+@pytest.mark.parametrize("ranks", [3, pytest.param((2, 1), marks=pytest.mark.full)], ids=str)
+def test_autograd(ranks):
+    run_suite(TESTS / "arrays/ranks", ranks=ranks)
+
+
+def test_autograd_on_the_doubles_cuda_tensors():
+    check(
+        """
+        import cupy, torch
+
+        world = mpicoll.init()
+        cupy.cuda.Device(world.device).use()
+
+        def full(value, shape=(2,)):
+            return torch.from_numpy(np.full(shape, value, "f4")).cuda()
+
+        x = full(1).requires_grad_()
+        for result, shape, wanted in [
+            (world.allreduce(x), (2,), 3),
+            (world.iallgather(x).wait_stream(), (2, 2), 3),
+            (world.ibroadcast(None if world.rank else x).wait(), (2,), None if world.rank else 3),
+        ]:
+            assert result.is_cuda and result.requires_grad
+            gradient = result.grad_fn.apply(full(world.rank + 1, shape))[-1]
+            assert (gradient and gradient.cpu().numpy().tolist()) == (wanted and [wanted] * 2)
+        with raises(RuntimeError, "has no gradient"):
+            world.allreduce(x, op="max").grad_fn.apply(full(1))
+
+        outs = [full(0), full(0), full(0)]
+        world.allreduce(x, out=outs[0])
+        world.iallreduce_many([x], out=outs[1:2]).wait()
+        world.sendrecv(x, 1 - world.rank, 1 - world.rank, out=outs[2])
+        assert all(out._version for out in outs) and not x._version
+        """,
+        ranks=2,
+        env=over_the_double(),
+    )
 
 
 def test_bfloat16_without_ml_dtypes_and_a_rank_without_torch():

@@ -118,7 +118,7 @@ def _go_back(
 ) -> Gradients:
     """The label keeps this from pairing with any call but the backward pass of the same one."""
     if (group := route.outermost()) is None:
-        raise RuntimeError(f"{context}: its wrapper has changed groups since. Redo the forward pass")
+        raise RuntimeError(f"{context}: its wrapper has another group now. Redo the forward pass")
     label = group.label
     group.label = f"backward() of {name}"
     try:

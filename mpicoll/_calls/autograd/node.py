@@ -26,7 +26,7 @@ def take_place() -> Tensor:
     A backward pass runs the latest node first. A nonblocking call ends at any time and on any
     thread, so its node takes this one's number, and all ranks go back in one order.
     """
-    return _seed().view(0)
+    return _seed().clone()
 
 
 class Collective(torch.autograd.Function):  # type: ignore[misc]

@@ -46,8 +46,8 @@ def replaced(tree: Any, changes: Mapping[Path, Any], path: Path = ()) -> Any:
     if not isinstance(tree, _CONTAINERS):
         return changes.get(path, tree)
     items = {key: replaced(item, changes, (*path, key)) for key, item in _items(tree)}
-    if isinstance(tree, dict):
-        rebuilt = copy(tree)
+    if isinstance(tree, Mapping):
+        rebuilt: Any = copy(tree)
         rebuilt.update(items)
         return rebuilt
     return getattr(tree, "_make", type(tree))(items.values())

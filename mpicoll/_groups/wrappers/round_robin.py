@@ -15,7 +15,7 @@ from mpicoll._engine.call import POINT_TO_POINT, Kind
 from mpicoll._faults.cause import Cause
 from mpicoll._groups.wrappers.base import Wrapper, checked_group, make_from_each
 from mpicoll._trace.history import LENGTH, CallRecord
-from mpicoll.errors import GroupClosedError, shorten
+from mpicoll.errors import GroupClosedError, name_call, shorten
 from mpicoll.group import Group
 from mpicoll.work import RelayedWork, Work
 
@@ -90,6 +90,8 @@ class RoundRobin(Wrapper):
         self._count = len(children)
         self._pending: dict[int, Work] = {}  # by child: its latest collective, until that ends
         self._lock = RLock()  # callbacks change that from other threads
+        # Held throughout a blocking collective. No child could tell, as each has only one of them.
+        self._blocked = RLock()
 
     def _wrap(self, children: Sequence[Group]) -> Group:
         return RoundRobin(children)
@@ -120,16 +122,33 @@ class RoundRobin(Wrapper):
                 for child in children:
                     child._run(kind)
             return None
-        if self._pending:
-            return self._submit(*call).wait()
-        check_entry(None)
-        turn, is_message = self._turn, kind in POINT_TO_POINT
-        self._turn = (turn + (not is_message)) % self._count
+        if kind in POINT_TO_POINT:
+            try:
+                return self._first._run(*call)
+            except BaseException:
+                self._spread_break()
+                raise
+        if not self._blocked.acquire(False):
+            raise self._crossing(kind)
         try:
-            return self._children[0 if is_message else turn]._run(*call)
-        except BaseException as error:
-            self._after_failure(turn, error)
-            raise
+            if self._pending:
+                return self._submit(*call).wait()
+            check_entry(None)
+            turn = self._turn
+            self._turn = (turn + 1) % self._count
+            try:
+                return self._children[turn]._run(*call)
+            except BaseException as error:
+                self._after_failure(turn, error)
+                raise
+        finally:
+            self._blocked.release()
+
+    def _crossing(self, kind: Kind) -> RuntimeError:
+        return RuntimeError(
+            f"{name_call(str(kind), self.name)}: another thread is inside a collective on this "
+            "group, so ranks could pair the two differently. Give each thread its own group: dup()"
+        )
 
     def _derive(self, recipe: Recipe) -> Group | None:
         with self._turn_for(recipe.kind) as children:
@@ -141,16 +160,20 @@ class RoundRobin(Wrapper):
     def _turn_for(self, kind: Kind) -> Iterator[Sequence[Group]]:
         """All children, from the one whose turn it is: there a rank in another call shows."""
         check_entry(None)
+        if not self._blocked.acquire(False):
+            raise self._crossing(kind)
         turn = start = self._turn
-        if kind in POINT_TO_POINT:
-            start = 0
-        else:
-            self._turn = (turn + 1) % self._count
         try:
+            if kind in POINT_TO_POINT:
+                start = 0
+            else:
+                self._turn = (turn + 1) % self._count
             yield self._children[start:] + self._children[:start]
         except BaseException as error:
             self._after_failure(turn, error)
             raise
+        finally:
+            self._blocked.release()
 
     def _after_failure(self, turn: int, error: BaseException) -> None:
         if isinstance(error, GroupClosedError):  # no peer saw this call
@@ -160,11 +183,16 @@ class RoundRobin(Wrapper):
     def _submit(self, *call: Any) -> Work:
         if call[0] in POINT_TO_POINT:
             work = self._first._submit(*call)
-            work.add_done_callback(lambda _: self._spread_break())
+            work._when_ended(self._spread_break)  # which leaves the program free to drop it
             return work
-        turn = self._turn
-        work = self._children[turn]._submit(*call)
-        self._turn = (turn + 1) % self._count
+        with self._lock:  # first, since the call may run callbacks that make calls
+            turn = self._turn
+            self._turn = (turn + 1) % self._count
+        try:
+            work = self._children[turn]._submit(*call)
+        except BaseException:
+            self._turn = turn
+            raise
         # Each child keeps its own order, so the last call of each other one stands for them all.
         with self._lock:
             earlier = [other for child, other in self._pending.items() if child != turn]

@@ -215,3 +215,28 @@ def test_conformance_on_gpu_arrays(arrays):
         timeout=300,
     )
     assert job.returncode == 0 and "GPU double, rank" not in job.stderr, job
+
+
+def test_two_threads_cannot_cross_on_a_round_robin():
+    check(
+        """
+        group = RoundRobin([world.dup(), world.dup()])
+        totals = []
+        if world.rank:
+            wait_for("refused")
+            totals.append(group.allreduce(1))
+        else:
+            first = threading.Thread(target=lambda: totals.append(group.allreduce(1)))
+            first.start()
+            while group.history()[-1:] == []:
+                time.sleep(0.002)
+            for call in group.barrier, group.dup, group.connect:
+                with raises(RuntimeError, "another thread"):
+                    call()
+            assert group.sendrecv(5, 0, 0) == 5
+            announce("refused")
+            first.join()
+        assert totals == [2] and group.allreduce(2) == 4
+        """,
+        ranks=2,
+    )

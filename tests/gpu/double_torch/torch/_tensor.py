@@ -6,7 +6,7 @@ import math
 import numpy as np
 from simulated_gpu import memory, operations
 
-from . import _types
+from . import _types, autograd
 from .cuda import current_stream
 
 _CPU = _types.device("cpu")
@@ -45,7 +45,8 @@ class Tensor:
         self._region, self._owner = region, owner
         self._conjugated = self._negated = False
         self.dtype, self.device = dtype, device
-        self.requires_grad = False
+        self.requires_grad, self.grad_fn = False, None
+        self._versions = [0]  # which its views share
 
     def __repr__(self):
         return f"<torch.Tensor double {tuple(self.shape)} {self.dtype} on {self.device}>"
@@ -61,6 +62,17 @@ class Tensor:
     @property
     def is_cuda(self):
         return self.device.type == "cuda"
+
+    @property
+    def _version(self):
+        return self._versions[0]
+
+    def is_inference(self):
+        return False
+
+    @property
+    def real(self):
+        return self._alias(self._region.view.real) if self.dtype.is_complex else self
 
     def data_ptr(self):
         if not self.numel():
@@ -101,7 +113,7 @@ class Tensor:
         return result
 
     def detach(self):
-        return self._alias(requires_grad=False)
+        return self._alias(requires_grad=False, grad_fn=None)
 
     def requires_grad_(self, requires_grad=True):
         self.requires_grad = requires_grad
@@ -174,6 +186,11 @@ class Tensor:
             compute()
         return result
 
+    def clone(self):
+        result = self._materialised()
+        result.grad_fn = autograd.Node() if self.requires_grad else None
+        return result
+
     def contiguous(self):
         return self if self.is_contiguous() else self._materialised(keep_order=False)
 
@@ -183,7 +200,9 @@ class Tensor:
     def resolve_neg(self):
         return self._materialised() if self._negated else self
 
-    def to(self, device):
+    def to(self, device, dtype=None):
+        if dtype not in (None, self.dtype):
+            raise TypeError("the double converts no dtypes")
         device = _types.device(device)
         device = _CPU if device.type == "cpu" else _types.device(_types.cuda_index(device))
         if device == self.device:

@@ -1,11 +1,14 @@
 """Dtypes, devices, layouts and sizes."""
 
+import math
+
 import numpy as np
 from simulated_gpu import devices
 
 
 class Size(tuple):
-    pass
+    def numel(self):
+        return math.prod(self)
 
 
 class layout:
@@ -18,6 +21,7 @@ class dtype:
         self._name = name
         self._storage = np.dtype("uint16" if name == "bfloat16" else name)
         self.itemsize = self._storage.itemsize
+        self.is_complex = self._storage.kind == "c"
 
     def __repr__(self):
         return f"torch.{self._name}"
