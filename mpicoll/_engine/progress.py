@@ -25,6 +25,13 @@ _helper: threading.Thread | None = None
 poll_until = _native.poll_until
 
 
+class _Callbacks(threading.local):
+    depth = 0  # of the done callbacks that this thread is in
+
+
+callbacks = _Callbacks()
+
+
 def is_interruption(error: BaseException) -> bool:
     """Such an exception only happens to strike inside a call, and says nothing of its arguments."""
     if not isinstance(error, Exception):
@@ -61,12 +68,16 @@ def _advance(may_call_mpi: bool) -> bool:
 
 
 def run_callback(callback: Callable[[], object]) -> None:
+    depth = callbacks.depth
     try:
+        callbacks.depth = depth + 1
         callback()
     except Exception as error:
         if is_interruption(error):
             raise
         logger.exception("mpicoll: a done callback raised")
+    finally:
+        callbacks.depth = depth
 
 
 def _run_callbacks() -> None:

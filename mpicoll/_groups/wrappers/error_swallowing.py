@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from mpicoll._calls.recipe import Recipe
@@ -34,7 +35,8 @@ class _Record:
 
     def watch(self, work: Work) -> None:
         self.pending[work] = None
-        work.add_done_callback(self._retire)
+        # Not as a done callback, which would count as the program's waiting for a receive.
+        work._when_ended(partial(self._retire, work))
 
     def _retire(self, work: Work) -> None:
         if isinstance(error := work._failure(), CollectiveError):

@@ -12,6 +12,7 @@ from typing import Any
 from mpicoll._calls.recipe import Recipe
 from mpicoll._engine._native import check_entry
 from mpicoll._engine.call import POINT_TO_POINT, Kind
+from mpicoll._engine.progress import callbacks
 from mpicoll._faults.cause import Cause
 from mpicoll._groups.wrappers.base import Wrapper, checked_group, make_from_each
 from mpicoll._trace.history import LENGTH, CallRecord
@@ -90,8 +91,7 @@ class RoundRobin(Wrapper):
         self._count = len(children)
         self._pending: dict[int, Work] = {}  # by child: its latest collective, until that ends
         self._lock = RLock()  # callbacks change that from other threads
-        # Held throughout a blocking collective. No child could tell, as each has only one of them.
-        self._blocked = RLock()
+        self._caller = RLock()  # held by the thread that is inside a collective
 
     def _wrap(self, children: Sequence[Group]) -> Group:
         return RoundRobin(children)
@@ -128,8 +128,7 @@ class RoundRobin(Wrapper):
             except BaseException:
                 self._spread_break()
                 raise
-        if not self._blocked.acquire(False):
-            raise self._crossing(kind)
+        has_entered = self._enter(kind)
         try:
             if self._pending:
                 return self._submit(*call).wait()
@@ -142,13 +141,22 @@ class RoundRobin(Wrapper):
                 self._after_failure(turn, error)
                 raise
         finally:
-            self._blocked.release()
+            if has_entered:
+                self._caller.release()
 
-    def _crossing(self, kind: Kind) -> RuntimeError:
-        return RuntimeError(
-            f"{name_call(str(kind), self.name)}: another thread is inside a collective on this "
-            "group, so ranks could pair the two differently. Give each thread its own group: dup()"
-        )
+    def _enter(self, kind: Kind) -> bool:
+        """A group's check for a second thread. No child can make it, as each sees one of them.
+
+        The first thread's call fails too: on another rank it may have met the second's.
+        """
+        if callbacks.depth or kind in POINT_TO_POINT:
+            return False
+        if self._caller.acquire(False):
+            return True
+        deed = "issued collectives from two threads at once, which ranks may pair wrongly"
+        cause = Cause.fault_of(self.rank, f"{deed}. Give each thread a group of its own")
+        self._break(cause)
+        raise cause.error(name_call(str(kind), self.name), self.rank)
 
     def _derive(self, recipe: Recipe) -> Group | None:
         with self._turn_for(recipe.kind) as children:
@@ -160,8 +168,7 @@ class RoundRobin(Wrapper):
     def _turn_for(self, kind: Kind) -> Iterator[Sequence[Group]]:
         """All children, from the one whose turn it is: there a rank in another call shows."""
         check_entry(None)
-        if not self._blocked.acquire(False):
-            raise self._crossing(kind)
+        has_entered = self._enter(kind)
         turn = start = self._turn
         try:
             if kind in POINT_TO_POINT:
@@ -173,7 +180,8 @@ class RoundRobin(Wrapper):
             self._after_failure(turn, error)
             raise
         finally:
-            self._blocked.release()
+            if has_entered:
+                self._caller.release()
 
     def _after_failure(self, turn: int, error: BaseException) -> None:
         if isinstance(error, GroupClosedError):  # no peer saw this call
@@ -185,14 +193,17 @@ class RoundRobin(Wrapper):
             work = self._first._submit(*call)
             work._when_ended(self._spread_break)  # which leaves the program free to drop it
             return work
-        with self._lock:  # first, since the call may run callbacks that make calls
-            turn = self._turn
-            self._turn = (turn + 1) % self._count
+        has_entered = self._enter(call[0])
+        turn = self._turn
         try:
+            self._turn = (turn + 1) % self._count  # first, as the call may run callbacks
             work = self._children[turn]._submit(*call)
         except BaseException:
             self._turn = turn
             raise
+        finally:
+            if has_entered:
+                self._caller.release()
         # Each child keeps its own order, so the last call of each other one stands for them all.
         with self._lock:
             earlier = [other for child, other in self._pending.items() if child != turn]

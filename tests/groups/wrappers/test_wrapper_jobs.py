@@ -220,23 +220,25 @@ def test_conformance_on_gpu_arrays(arrays):
 def test_two_threads_cannot_cross_on_a_round_robin():
     check(
         """
-        group = RoundRobin([world.dup(), world.dup()])
-        totals = []
-        if world.rank:
-            wait_for("refused")
-            totals.append(group.allreduce(1))
-        else:
-            first = threading.Thread(target=lambda: totals.append(group.allreduce(1)))
-            first.start()
-            while group.history()[-1:] == []:
-                time.sleep(0.002)
-            for call in group.barrier, group.dup, group.connect:
-                with raises(RuntimeError, "another thread"):
-                    call()
-            assert group.sendrecv(5, 0, 0) == 5
-            announce("refused")
-            first.join()
-        assert totals == [2] and group.allreduce(2) == 4
+        from concurrent.futures import ThreadPoolExecutor
+
+        for method in "barrier", "ibarrier", "dup":
+            group = RoundRobin([world.dup(), world.dup()])
+            if world.rank:
+                wait_for("refused", method)
+                with raises(CollectiveError, "two threads", ranks=[0]):
+                    group.allreduce(1)
+                    group.barrier()
+                continue
+            with ThreadPoolExecutor(1) as pool:
+                first = pool.submit(group.allreduce, 1)
+                while not group.history():
+                    time.sleep(0.002)
+                assert group.sendrecv(5, 0, 0) == 5
+                with raises(GroupClosedError, "two threads"):
+                    getattr(group, method)()
+                announce("refused", method)
+                assert "two threads" in str(first.exception())
         """,
         ranks=2,
     )
