@@ -8,7 +8,8 @@ from __future__ import annotations
 
 from mpicoll._arrays.dtypes import Spec, read_note, spec_of, write_note
 from mpicoll._arrays.pieces import deciding, widest
-from mpicoll._calls.agreement import Agreement
+from mpicoll._calls.agreement import REQUIRES_GRAD, Agreement
+from mpicoll._calls.autograd import lineage
 from mpicoll._engine._native import FAULTY, Operation
 from mpicoll._engine.inner import Program
 from mpicoll._faults.diagnosis import diagnose_pieces
@@ -30,6 +31,10 @@ def agree(
         notes, are_empty = zip(*(yield from agreement.inner.allgather_objects(mine)), strict=True)
         specs = [read_note(note)[0] for note in notes]
         step.spec = _joined(agreement, {r: specs[r] for r in deciding(specs, are_empty)}, step.root)
+        if met & REQUIRES_GRAD:  # which a meeting of ranks that differ leaves aside
+            yield from lineage.compare(
+                agreement.lineage, agreement.inner, agreement.kind, step.root
+            )
     return met
 
 
