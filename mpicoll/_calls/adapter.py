@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from threading import get_ident
 from typing import Any
@@ -89,6 +90,19 @@ def _landing(works: list[DeviceWork], result: Any, error: Exception | None) -> P
     return result
 
 
+def _true_cause(error: BaseException, handled: BaseException | None) -> BaseException:
+    """Code that reads an argument may blame it for a lack of memory, or for a handler's exception.
+
+    `handled` is what the program was dealing with when it made the call.
+    """
+    earlier: BaseException | None = error
+    while earlier is not None and earlier is not handled:
+        if isinstance(earlier, MemoryError) or is_interruption(earlier):
+            return earlier
+        earlier = earlier.__context__
+    return error
+
+
 class Adapter:
     def __init__(
         self,
@@ -132,7 +146,8 @@ class Adapter:
     def adapt(
         self, operation: Operation, fields: tuple[Any, ...], fault: BaseException | None, /
     ) -> tuple[Call | None, int, tuple[Any, ...]]:
-        if fault is not None and is_interruption(fault):
+        handled = sys.exc_info()[1]
+        if fault is not None and is_interruption(fault := _true_cause(fault, handled)):
             raise fault
         call = Call(*fields)
         details = details_of(call)
@@ -143,9 +158,10 @@ class Adapter:
             task.written = versions.written_by(call, self._router.inner.rank)
             versions.bump(task.written)
         except Exception as error:
-            if is_interruption(error):
-                raise
-            task = _Task(self._refusal(operation, error))
+            cause = _true_cause(error, handled)
+            if not isinstance(cause, Exception) or is_interruption(cause):
+                raise cause from cause.__cause__
+            task = _Task(self._refusal(operation, cause))
         operation.task = task
         task.enlist(operation, self._group)
         return task.plan.plain if task.is_plain else None, task.plan.origin, details

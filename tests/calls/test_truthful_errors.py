@@ -91,6 +91,7 @@ def test_objects_that_lack_memory_and_handlers_of_every_form():
                 yield lambda: method(Strike())
             yield lambda: group.scatter_object([Strike()])
             yield lambda: group.send_object(Strike(), 0)
+            yield lambda: group.split(Strike())
             yield lambda: group.allreduce(Strike())
             yield lambda: group.iallgatherv([Strike()]).wait()
             yield lambda: group.allreduce_many({"a": Strike()})
@@ -108,6 +109,12 @@ def test_objects_that_lack_memory_and_handlers_of_every_form():
         for place in each_place():
             with raises(MemoryError):
                 place()
+
+        try:
+            raise KeyboardInterrupt
+        except KeyboardInterrupt:  # which has nothing to do with a call made meanwhile
+            with raises(TypeError, "does not pickle"):
+                world.broadcast_object(lambda: 0)
 
         def plain(number, frame):
             raise planned

@@ -57,6 +57,10 @@ def named(r, n):
     return dict(sorted(entries.items(), reverse=r % 2 == 1))
 
 
+def nested(r, n):
+    return [named(r, n), (stack(r, n), {3: [leaf(r, shape=(1,))]}), []]
+
+
 def on_last(make):
     return lambda r, n: make(r, n) if r == n - 1 else None
 
@@ -119,6 +123,18 @@ CASES = {
         {"op": "mean"},
         named,
         lambda xs, r: {key: sum(x[key] for x in xs) / len(xs) for key in xs[0]},
+    ),
+    "nested allreduce_many": (
+        "allreduce_many",
+        {},
+        nested,
+        lambda xs, r: [sum(column) for column in zip(*map(flat, xs), strict=True)],
+    ),
+    "nested broadcast_many": (
+        "broadcast_many",
+        {"root": LAST},
+        on_last(nested),
+        lambda xs, r: xs[-1],
     ),
     "broadcast_many": ("broadcast_many", {"root": LAST}, named, lambda xs, r: xs[-1]),
     "broadcast_many to nothing": (
@@ -263,6 +279,16 @@ def test_a_rank_that_cannot_go_back_is_named(world, how):
         result = world.allreduce(given, out=torch.zeros(2) if how == "out" else None)
     assert result.tolist() == [world.size] * 2
     assert not getattr(result, "requires_grad", False)
+
+
+def test_an_empty_piece_of_another_shape(world):
+    x = torch.ones((2, 3) if world.rank else (0,), requires_grad=True)
+    world.allgatherv(x).sum().backward()
+    assert torch.equal(x.grad, torch.full_like(x, world.size))
+    rows = world.allgatherv(x if world.rank else x.detach())
+    if world.rank:
+        with pytest.raises(MismatchError, match="rank 0's result does not require grad"):
+            rows.sum().backward()
 
 
 def test_ranks_that_differ_in_one_entry_are_told(world):
