@@ -33,7 +33,7 @@ class Agreement:
         self.kind, self.group = operation.kind, group
         self._label, self._label_key = operation.label, operation.label_key
         self.lineage: lineage.Lineage | None = None
-        self._has_compared = False
+        self._has_met = False
 
     @property
     def context(self) -> str:
@@ -46,14 +46,14 @@ class Agreement:
     def meet(self, step: Step, key: int, held: Operation | None = None) -> Program[int]:
         """The flags of all ranks. With `held`, the engine has met them already."""
         flags, op = step.flags, OP_CODES[step.op] if step.op else 0
-        if self.lineage and self.lineage.needs_peers and not self._has_compared:
+        if self.lineage and self.lineage.needs_peers and not self._has_met:
             flags |= REQUIRES_GRAD
+        self._has_met = True
         if held is not None:
             met = held.met
         else:
             met = yield from self.inner.meet(self._label_key, self.kind, op, step.root, key, flags)
         if met & REQUIRES_GRAD and not met & FAULTY:
-            self._has_compared = True
             yield from lineage.compare(self.lineage, self.inner, self.kind, step.root)
         return met
 
