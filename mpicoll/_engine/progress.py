@@ -8,6 +8,7 @@ from __future__ import annotations
 import inspect
 import os
 import signal
+import sys
 import threading
 import traceback
 from collections.abc import Callable
@@ -37,7 +38,9 @@ def is_interruption(error: BaseException) -> bool:
     if not isinstance(error, Exception):
         return True
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    if any(map(_was_given_its_caller, frames)):
+    # Reading a running frame's locals would keep them alive: the error among them, in a cycle.
+    running = {frame for frame, _ in traceback.walk_stack(sys._getframe(1))}
+    if any(_was_given_its_caller(frame) for frame in frames if frame not in running):
         return True
     codes = {frame.f_code for frame in frames}
     handlers = (signal.getsignal(number) for number in signal.valid_signals())

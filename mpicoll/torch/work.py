@@ -18,7 +18,7 @@ from torch import Tensor
 from mpicoll._engine.progress import is_interruption
 from mpicoll.errors import logger
 from mpicoll.torch.plan import Plan
-from mpicoll.torch.relief import stand_by_until
+from mpicoll.torch.relief import keep_waiting_for, stand_by_until
 from mpicoll.work import Work
 
 _UNSEEN = "mpicoll: a torch Work that nobody waited for failed: %s"
@@ -201,6 +201,8 @@ class TorchWork(dist.Work):  # type: ignore[misc]
                 done = self._callbacks_done = threading.Event()
                 taker = threading.get_ident()
                 self._when_done(lambda: self._complete(ended, done, taker))
+                if self._calls[0][0].method == "recv":
+                    keep_waiting_for(self._calls[0][1])
             self._join_backward_pass()
         return self._future
 

@@ -328,3 +328,29 @@ def test_cuda_work_follows_the_stream_that_issued_it_and_precedes_the_one_that_w
             (work.get_future() if manner == "future" else work).wait()
             seen = x.clone()
         assert seen.unique().tolist() == [3 * SIZE if op == "SUM" else 3]
+
+
+def test_the_future_of_a_receive_has_a_deadline(gloo):
+    group = dist.new_group(timeout=timedelta(seconds=0.5))
+    dist.barrier()
+    if RANK == 0:
+        future = group.recv([torch.zeros(1)], LAST, 0).get_future()
+        with raises(RuntimeError, "CollectiveTimeout"):
+            future.wait()
+    dist.barrier()
+    dist.destroy_process_group(group)
+
+
+def test_work_whose_wait_timed_out_goes_with_its_last_reference(gloo):
+    gc.disable()
+    try:
+        work = dist.group.WORLD.recv([torch.zeros(1)], RANK, 0)
+        with raises(TimeoutError):
+            work.wait(timedelta(milliseconds=1))
+        dist.group.WORLD.send([torch.ones(1)], RANK, 0).wait()
+        work.wait()
+        reference = weakref.ref(work)
+        del work
+        assert reference() is None
+    finally:
+        gc.enable()
