@@ -19,7 +19,7 @@ import numpy as np
 
 from mpicoll.data.packing import LARGE_BYTES, Parts
 
-ITEM, END, ERROR, _ACK = range(4)
+ITEM, END, ERROR, SEEN, _ACK = range(5)
 _HEADER = struct.Struct("<B?HI")  # kind, whether it is in the file, stream, length or count
 _WINDOW_BYTES = 8 << 20
 _PAGE = 4096
@@ -128,7 +128,7 @@ class Channel:
             elif start + length <= len(unparsed):
                 offset = start + length
                 stream.inbox.append((kind, is_stored, unparsed[start:offset]))
-                stream.is_complete = kind != ITEM
+                stream.is_complete = kind in (END, ERROR)
             else:
                 break
         del unparsed[:offset]

@@ -13,9 +13,9 @@ from collections.abc import Callable
 from contextlib import closing
 from time import monotonic
 
-from mpicoll._engine.call import ANY_SOURCE
+from mpicoll import ANY_SOURCE
 from mpicoll.data.backlog import Backlog
-from mpicoll.data.group_calls import PendingCalls, has_ended, standing
+from mpicoll.data.group_calls import PendingCalls, has_ended
 from mpicoll.data.iterators import Iterators
 from mpicoll.data.packing import pack, trace_of
 from mpicoll.data.share import ASK, LEAVE, PATIENCE_SECONDS, STARVE, Reply, Share, encoded
@@ -163,7 +163,7 @@ class Dealer(Share):
     def _answer(self) -> None:
         if self._group is not None and self._present and self._listening is None:
             request = self._group.irecv(ANY_SOURCE, tag=self._tag, return_source=True)
-            self._listening = standing(request)
+            self._listening = request
             request.add_done_callback(self._serve)
         for rank in list(self._asking):
             reply = self.reader.take(rank)
@@ -173,7 +173,7 @@ class Dealer(Share):
     def _reply(self, rank: int, reply: Reply) -> None:
         assert self._group is not None
         self._asking.remove(rank)
-        self._pending_calls.add(standing(self._group.isend(encoded(reply), rank, tag=self._tag)))
+        self._pending_calls.add(self._group.isend(encoded(reply), rank, tag=self._tag))
 
     def take(self, is_starving: bool) -> list[bytes]:
         reply = self.reader.take(0)

@@ -15,12 +15,13 @@ from typing import Any
 import numpy as np
 
 from mpicoll.data.group_calls import PendingCalls, has_ended, said_of
-from mpicoll.errors import CollectiveError, PeerError, name_ranks, quote
+from mpicoll.errors import CollectiveError, MismatchError, PeerError, name_ranks, quote
 from mpicoll.group import Group
 from mpicoll.work import Work
 
 # The highest wins. BYSTANDER is a rank that failed only because another did.
 _READY, _ENDED, _BYSTANDER, _LEFT, _FAILED = range(5)
+_UNUSED = "had data, and delivered none"
 _REPORT = np.dtype([("status", "u1"), ("text", "S511")])
 _WATCH_SECONDS = 0.2
 
@@ -33,6 +34,7 @@ class Lockstep:
         self._reports: Work | None = None
         self._open_step: Work | None = None
         self._last_words: tuple[int, str] | None = None
+        self._ending = ""
         self._leaving = threading.RLock()
 
     def steps(
@@ -40,15 +42,22 @@ class Lockstep:
         items: Iterator[Any],
         raise_own_fault: Callable[[], None],
         watch: Callable[[], None] | None,
+        *,
+        is_fresh: bool,
+        has_data: bool,
     ) -> Iterator[Any]:
         """`raise_own_fault` raises an error of this rank's that another rank has met first.
-        `watch` is called during a wait for the other ranks, and may raise."""
+        `watch` is called during a wait for the other ranks, and may raise. `is_fresh` says that
+        no earlier run delivered a part of the epoch, and `has_data` that a source is not empty."""
         for item in items:
             if (outcome := self._step(_READY, watch)) != _READY:
+                has_data = True
                 break
+            is_fresh = False
             yield item
         else:
             outcome = self._step(_ENDED, watch)
+        self._ending = _UNUSED if is_fresh and has_data else ""
         self._is_stepping = False
         if outcome == _BYSTANDER:
             raise_own_fault()
@@ -73,7 +82,7 @@ class Lockstep:
 
     def end(self) -> None:
         """This rank has reached the end of the epoch."""
-        self._report(_ENDED, "")
+        self._report(_ENDED, self._ending)
 
     def leave(self, error: BaseException | None) -> None:
         if self._last_words is None:
@@ -125,4 +134,12 @@ class Lockstep:
                 f"fullsync: {name_ranks(alike)} {texts[ranks[0]].decode(errors='replace')}. The "
                 "epoch is cut short; the loader can start another, or load a state.",
                 ranks,
+            )
+        if (is_unused := reports["text"] == _UNUSED.encode()).any():
+            empty = np.flatnonzero(~is_unused).tolist()
+            raise MismatchError(
+                f"fullsync: the epoch delivered nothing, though there is data: "
+                f"{name_ranks(empty) if empty else 'some rank'} had no item. Give each rank at "
+                "least one: use fewer ranks or smaller batches, or shard records instead of files.",
+                empty,
             )

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from mpicoll.errors import CollectiveError
-from mpicoll.work import Work
+from mpicoll import CollectiveError, Work
 
 
 @contextmanager
@@ -26,13 +25,6 @@ def has_ended(work: Work, seconds: float) -> bool:
     except TimeoutError:
         return False
     return True
-
-
-def standing(work: Work) -> Work:
-    """For a message that nobody is waiting for yet: however long it takes, no rank is late, and
-    its cancellation at the rank's exit is no failure."""
-    work._keep_quiet()
-    return work
 
 
 class PendingCalls:

@@ -55,6 +55,9 @@ class Iterators:
             self._cleanup.callback(_close, items)
         return items
 
+    def wrap(self, wrapper: Callable[[Iterator[Any]], Iterator[Any]]) -> None:
+        self.outputs = [wrapper(items) for items in self.outputs]
+
     def close(self) -> None:
         """Runs the stages' `finally` blocks, from the last stage to the sources."""
         self._cleanup.close()

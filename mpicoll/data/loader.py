@@ -5,21 +5,30 @@ from __future__ import annotations
 import secrets
 import sys
 import weakref
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from itertools import islice
 from types import TracebackType
 from typing import Any, TextIO
 
-from mpicoll._groups.wrappers.error_swallowing import ErrorSwallowing
-from mpicoll._groups.wrappers.managed import Managed
+from mpicoll import ErrorSwallowing, Group, Managed
 from mpicoll._settings import checked_count
+from mpicoll.data.agreement import Indexed, common_start, repeated, require_group, require_same
 from mpicoll.data.epoch import Epoch
-from mpicoll.data.peers import Peers, require_same, variants
+from mpicoll.data.peers import Peers
 from mpicoll.data.plan import Plan
-from mpicoll.data.stages import Shuffle, Stage
-from mpicoll.data.state import Identity, Place, digest, lambdas_digest, sources_digest
-from mpicoll.errors import logger, name_ranks
-from mpicoll.group import Group
+from mpicoll.data.stages import Stage
+from mpicoll.data.state import (
+    ELASTIC,
+    VERSION,
+    Identity,
+    Place,
+    digest,
+    index_digest,
+    lambdas_digest,
+    sources_digest,
+)
+from mpicoll.data.topology import Topology
+from mpicoll.errors import logger
 
 
 class Loader:
@@ -27,7 +36,8 @@ class Loader:
 
     Args:
         pipe: The last stage of the pipeline.
-        group: The ranks that share the data. With None, this process is alone and needs no MPI.
+        group: The ranks that share the data. In a job of several, a pipeline that splits needs
+            one; `Dummy()` says that this process is alone.
         workers: Processes that each rank forks for an epoch. With 0, all runs in the rank.
         seed: Fixes the order of every epoch. With None, rank 0 draws one.
         prefetch: How many items a worker may have ready. It stops sooner if they are large.
@@ -52,86 +62,127 @@ class Loader:
             raise ValueError(f"seed must be below 2**64; got {seed}")
         self._prefetch = checked_count(prefetch, "prefetch")
         rank, ranks = (0, 1) if group is None else (group.rank, group.size)
-        self._plan = Plan(pipe, rank, ranks, workers)
-        self._epoch = self._position = 0
+        self._plan = Plan(Topology(pipe), rank, ranks, workers)
+        if group is None:
+            require_group(self._plan)
         self._is_loaded = self._is_begun = self._is_closed = False
         self._current: Epoch | None = None
         self._peers = Peers(group)
         self._if_dropped = weakref.finalize(self, self._peers.retire)
-        self._seed, self._identity = self._introduce(seed)
+        self._introduce(seed)
         self._peers.connect(self._plan)
-        if rank == 0 and (warning := self._plan.repetition()):
+        for warning in self._plan.warnings() if rank == 0 else ():
             logger.warning("mpicoll: Loader: %s", warning)
 
-    def _introduce(self, seed: int | None) -> tuple[int, Identity]:
+    def _introduce(self, seed: int | None) -> None:
         plan = self._plan
-        stages = plan.topology.stages
-        before_shard = plan.topology.upstream(plan.rank_shards) - plan.in_reader
-        shuffles = [(n, stages[n].describe()) for n in before_shard if type(stages[n]) is Shuffle]
-        is_dealt = plan.dealt is not None
+        stages, is_dealt = plan.topology.stages, plan.dealt is not None
+        is_elastic = plan.indexing.is_elastic
+        is_counted_here = plan.is_counted and not (is_dealt and plan.rank)
+        is_whole = plan.ranks > 1 and plan.is_counted
+        compared = sum(number in plan.rank_shards for number in plan.witnessed)
         everyone = self._peers.exchange(
             {
-                "pipeline": f"{len(plan.fullsyncs)} fullsync, {int(is_dealt)} dispatch",
-                "workers": plan.span if plan.rank_shards or is_dealt else 1,
+                "pipeline": f"{len(plan.fullsyncs)} fullsync, {int(is_dealt)} dispatch, "
+                f"{compared} shard of a stream",
+                "workers": plan.shares if plan.rank_shards or is_dealt else 1,
                 "seed": seed,
                 "drawn": secrets.randbits(53),  # exact in any reader of JSON
                 "sources": sources_digest(plan.sources(range(len(stages)))),
-                "sharded": digest([sources_digest(plan.sources(before_shard)), sorted(shuffles)]),
+                "index": is_counted_here and index_digest(plan.sources(plan.indexing.members)),
+                "head": self._head_length(),
+                "whole": repeated(plan.unsplit_sources) if is_whole else None,
             }
         )
         require_same(everyone, "pipeline", "Build the same pipeline on every rank")
         require_same(everyone, "workers", "Pass the same number on every rank")
         require_same(everyone, "seed", "Pass the same seed: the loader varies it by rank itself")
-        if plan.rank == 0 and len(found := variants(everyone, "sharded")) > 1:
-            logger.warning(
-                "mpicoll: Loader: what comes before shard() differs on %s, so items are lost or "
-                "repeated. Give all ranks the same items in the same order, or use "
-                "shard(across='workers')",
-                name_ranks(rank for _, ranks in found[1:] for rank in ranks),
+        if everyone[0]["whole"] and len({facts["whole"] for facts in everyone}) == 1:
+            raise ValueError(
+                f"all {plan.ranks} ranks have the same source, and each would get all its items. "
+                "Put shard() after it; or shard(across='workers'), if that is what you want"
             )
-        identity = Identity(
+        self._heads = [facts["head"] for facts in everyone]
+        indexes = [facts["index"] for facts in everyone]
+        index = ELASTIC + str(indexes[0]) if is_elastic else digest(indexes)
+        if None in self._heads:  # all ranks have to resume in the same way
+            self._plan, index = plan.but(may_count=False), ""
+        self._indexed = Indexed(self._plan)
+        self._identity = Identity(
             plan.ranks,
             None if plan.is_lockstep else plan.rank,
             plan.workers,
             [stage.describe() for stage in stages],
             digest([facts["sources"] for facts in everyone]),
             lambdas_digest(stages),
+            index,
         )
-        return everyone[0]["drawn"] if seed is None else seed, identity
+        self._place = Place(everyone[0]["drawn"] if seed is None else seed, 0)
+        self._position = 0
+
+    def _head_length(self) -> int | None:
+        plan = self._plan
+        if not plan.is_counted:
+            return None
+        is_dealt_to = plan.dealt is not None and plan.rank
+        return 0 if is_dealt_to else plan.indexing.head_length(plan.rank, plan.ranks)
+
+    def __len__(self) -> int:
+        """How many items this rank gets in a whole epoch. It involves no other rank."""
+        plan = self._plan
+        if plan.is_counted:
+            return plan.indexing.length(plan.rank, self._heads)
+        if (length := plan.streamed_length()) is None:
+            raise TypeError(
+                "this Loader has no len(). That needs an indexable source, and no filter, "
+                "flat_map or stage of your own"
+            )
+        return length
+
+    def __bool__(self) -> bool:
+        return True
 
     @property
     def seed(self) -> int:
         """The seed that was given, drawn or loaded."""
-        return self._seed
+        return self._place.seed
 
     @property
     def epoch(self) -> int:
         """The number of the epoch in progress, from 0. It rises when one reaches its end."""
-        return self._epoch
+        return self._place.epoch
 
     def set_epoch(self, epoch: int) -> None:
         """Makes the next loop run that epoch from its beginning, unless a state that was just
         loaded lies in it: many programs set the epoch before every loop."""
         self._check_open()
         epoch = checked_count(epoch, "epoch", 0)
-        if not (self._is_loaded and epoch == self._epoch):
-            self._move_to(Place(self._seed, epoch, 0))
+        if not (self._is_loaded and epoch == self.epoch):
+            self._move_to(Place(self.seed, epoch))
             self._is_loaded = False
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last item delivered, as JSON data. It involves no other rank."""
-        return self._identity.save(Place(self._seed, self._epoch, self._position))
+        return self._identity.save(self._here())
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Makes the next loop go on from a saved place. A state that is refused changes nothing."""
-        self._move_to(self._identity.load(state))
+    def _here(self) -> Place:
+        place, position = self._place, self._position
+        seen = self._current.seen(position) if self._current and self._is_begun else place.seen
+        return place._replace(position=position, seen=seen)
+
+    def load_state_dict(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
+        """Makes the next loop go on from a saved place. A state that is refused changes nothing.
+
+        A list of all ranks' states serves too, which a pipeline without `fullsync` needs to go on
+        with another number of ranks.
+        """
+        self._move_to(self._identity.load(state, self._plan.rank))
         self._is_loaded = True
 
     def _move_to(self, place: Place) -> None:
         self._check_open()
         self._stop()
-        self._seed, self._epoch, self._position = place
-        self._is_begun = False
+        self._place, self._position, self._is_begun = place, place.position, False
 
     def explain(self, file: TextIO | None = None) -> None:
         """Prints each stage with its inputs and where it runs."""
@@ -140,52 +191,64 @@ class Loader:
     def __iter__(self) -> Iterator[Any]:
         self._check_open()
         self._stop()
-        place, is_empty = self._agree_on_place()
-        self._epoch, self._position = place.epoch + is_empty, place.position
+        own = Place(self.seed, self.epoch + 1) if self._is_begun else self._place
+        active = self._agree_on_start(own)
+        is_empty = own.epoch != active[0].epoch  # this rank had finished it when it saved
+        place = active[0]._replace(position=0, seen={}) if is_empty else own
+        plan = self._plan if place.order == VERSION else self._plan.but(is_old=True)
+        skipped = place.position if plan.is_counted else 0
+        if plan.indexing.is_dealt:  # one reader serves all ranks
+            skipped = min(other.position for other in active)
+            place = place._replace(position=max(place.position, skipped))
+        self._place, self._position = own, own.position
         self._is_begun, self._is_loaded = not is_empty, False
-        self._current = Epoch(self._plan, self._peers, place, self._prefetch)
+        self._current = Epoch(plan, self._peers, place, skipped, self._prefetch)
         items = self._deliver(self._current, place, is_empty)
         next(items)  # into its `try`, so that dropping it ends the workers
         return items
 
-    def _agree_on_place(self) -> tuple[Place, bool]:
-        """Where the loop starts, and whether this rank had finished that epoch when it saved."""
-        epoch, position = (self._epoch + 1, 0) if self._is_begun else (self._epoch, self._position)
+    def _agree_on_start(self, place: Place) -> list[Place]:
+        comparison = self._peers.last_comparison
         everyone = self._peers.exchange(
-            {"seed": self._seed, "epoch": epoch, "position": position, "loaded": self._is_loaded}
+            {
+                "place": place,
+                "loaded": self._is_loaded,
+                "head": self._head_length(),
+                "left": comparison is not None and comparison.is_put_off,
+                Indexed.NAME: self._indexed.describe(),
+            }
         )
-        remedy = "Start each epoch on every rank, and load states that were saved together"
-        require_same(everyone, "seed", remedy)
-        first = min(facts["epoch"] for facts in everyone)
-        is_uneven_end = not self._plan.fullsyncs and all(
-            facts["loaded"]
-            and (facts["epoch"] == first or (facts["epoch"], facts["position"]) == (first + 1, 0))
-            for facts in everyone
-        )
-        if not is_uneven_end:
-            require_same(everyone, "epoch", remedy)
-        if any(facts["position"] for facts in everyone):  # a rank that starts afresh repeats items
-            remedy += ". On a rank that had finished the epoch, set_epoch discards the state"
-            require_same(everyone, "loaded", remedy)
-        if self._plan.is_lockstep:
-            require_same(everyone, "position", remedy)
-        return Place(self._seed, first, position), epoch != first
+        self._heads = [facts["head"] for facts in everyone]
+        if comparison is not None and any(facts["left"] for facts in everyone):
+            comparison.make_up()
+        active = common_start(everyone, self._plan)
+        if active[0].order == VERSION:
+            Indexed.require_same(everyone)
+        return active
 
     def _deliver(self, epoch: Epoch, place: Place, is_empty: bool) -> Generator[Any, None, None]:
         try:
             items = epoch.start(is_empty)
             yield None
             _check_current(epoch)
-            replayed = sum(1 for _ in islice(items, place.position))
+            wanted = 0 if is_empty else epoch.replayed
+            missing = wanted - sum(1 for _ in islice(items, wanted))
             _check_current(epoch)
-            if replayed < place.position:
+            if self._plan.is_counted and place.order == VERSION and not is_empty:
+                missing = place.position - len(self)
+            if missing > 0:
                 raise ValueError(
                     f"the state was saved after {place.position} items, but the epoch now has only "
-                    f"{replayed}. The data has changed; start a new epoch with set_epoch"
+                    f"{place.position - missing}. The data has changed; start a new epoch "
+                    "with set_epoch"
                 )
+            compare_at = place.position + 1
             for item in items:
                 if epoch.is_stopped:  # by a signal handler or a thread, which cut this item short
                     break
+                if self._position + 1 == compare_at:
+                    epoch.compare(compare_at)
+                    compare_at += compare_at - place.position
                 self._position += 1
                 yield item
                 if epoch.is_stopped:
@@ -199,7 +262,7 @@ class Loader:
             epoch.stop(error)
             raise
         self._current = None
-        self._epoch, self._position, self._is_begun = place.epoch + 1, 0, False
+        self._place, self._position, self._is_begun = Place(place.seed, place.epoch + 1), 0, False
 
     def _check_open(self) -> None:
         if self._is_closed:
@@ -207,6 +270,7 @@ class Loader:
 
     def _stop(self, error: BaseException | None = None) -> None:
         if self._current is not None:
+            self._place = self._here()
             self._current.stop(error)
             self._current = None
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,6 +16,18 @@ from numpy.random import Generator, default_rng
 def derive_seed(*parts: object) -> int:
     """64 bits that are the same in every process, and unrelated for different parts."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little")
+
+
+class Role(enum.Enum):
+    """What a built-in stage does to the positions of its items."""
+
+    SOURCE, PASS, MAP, BATCH, SHUFFLE, SHARD, DISPATCH, FULLSYNC = range(8)
+
+
+def role_of(stage: Node) -> Role | None:
+    """A subclass has none, since it may do anything."""
+    role: Role | None = vars(type(stage)).get("_role")
+    return Role.PASS if role is Role.SOURCE and stage.inputs else role
 
 
 @dataclass(frozen=True)
@@ -31,6 +44,7 @@ class Context:
     workers: int = 1
     """How many shares a rank has: its workers, or 1."""
     _unread: int = field(default=0, repr=False)  # leading outputs that a resumed epoch discards
+    _span: int = field(default=1, repr=False)  # a rank's share has this many items in a row
 
     @cached_property
     def rng(self) -> Generator:

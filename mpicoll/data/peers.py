@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 import os
-from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from mpicoll._groups.wrappers.managed import Managed
+from mpicoll import Managed
+from mpicoll.data.comparison import Comparison
 from mpicoll.data.dealer import Dealer, Reader
 from mpicoll.data.fullsync import Lockstep
 from mpicoll.data.group_calls import PendingCalls, said_of
 from mpicoll.data.iterators import Iterators
 from mpicoll.data.plan import Plan
 from mpicoll.data.share import RemoteShare, Share
-from mpicoll.errors import CollectiveError, MismatchError, name_ranks, quote
+from mpicoll.data.trail import Trail
+from mpicoll.errors import CollectiveError, quote
 from mpicoll.group import Group
 
-_MOST_VARIANTS = 4
 _EXIT_SECONDS = 2.0
 
 _unclosed: list[Peers] = []
@@ -37,6 +37,8 @@ class Peers:
         self._fullsyncs: dict[int, Group] = {}
         self._locksteps: dict[int, Lockstep] = {}
         self._dealer: Dealer | None = None
+        self._comparing: Group | None = None
+        self.last_comparison: Comparison | None = None
         self._epochs = 0
         self._is_retired = False
         self._meeting = self._dup()
@@ -62,6 +64,8 @@ class Peers:
         for number in plan.fullsyncs:
             if group := self._dup():
                 self._fullsyncs[number] = group
+        if plan.compared:
+            self._comparing = self._dup()
 
     @property
     def _timeout(self) -> float | None:
@@ -71,7 +75,7 @@ class Peers:
         """Every rank's facts."""
         if self._meeting is None:
             return [facts]
-        for group in (self._meeting, *self._fullsyncs.values()):
+        for group in filter(None, (self._meeting, self._comparing, *self._fullsyncs.values())):
             group.timeout = self._timeout
         with said_of("Loader, which all ranks make and start together"):
             return self._meeting.allgather_object(facts)
@@ -82,6 +86,12 @@ class Peers:
             lockstep.settle()
         self._locksteps = {n: Lockstep(g, self._reports) for n, g in self._fullsyncs.items()}
         return self._locksteps
+
+    def comparison(self, trails: Mapping[int, Trail]) -> Comparison | None:
+        """For a new epoch."""
+        group = self._comparing if trails else None
+        self.last_comparison = Comparison(group, self._reports, trails) if group else None
+        return self.last_comparison
 
     def await_last_reader(self) -> None:
         """No worker may be forked, and no reader started, in the middle of its last read."""
@@ -104,14 +114,18 @@ class Peers:
         return self._dealer
 
     def close(self, error: BaseException | None) -> None:
-        """Waits only on rank 0 of a dispatch, and only if there is no error."""
+        """Unless there is an error, waits on rank 0 of a dispatch, and briefly for a comparison."""
         self.retire()
         if self._dealer is not None and self._process == os.getpid():
             if error is None:
                 self._dealer.finish(self._timeout)
             else:
                 self._dealer.fail(error)
-        _close_retired()
+        try:
+            if self.last_comparison and error is None and self._process == os.getpid():
+                self.last_comparison.look_again()
+        finally:
+            _close_retired()
 
     def retire(self) -> None:
         """Makes no call, so the garbage collector may do it."""
@@ -151,21 +165,3 @@ def before_exit() -> None:
     """Rank 0 may exit with its loader open, while slower ranks still have items to fetch."""
     for peers in _own_unclosed():
         peers._before_exit()
-
-
-def variants(everyone: Sequence[Mapping[str, Any]], name: str) -> list[tuple[Any, list[int]]]:
-    """Each value of a fact, with the ranks that have it; the most common first."""
-    holders = defaultdict(list)
-    for rank, facts in enumerate(everyone):
-        holders[facts[name]].append(rank)
-    return sorted(holders.items(), key=lambda variant: -len(variant[1]))
-
-
-def require_same(everyone: Sequence[Mapping[str, Any]], name: str, remedy: str) -> None:
-    found = variants(everyone, name)
-    if len(found) > 1:
-        lines = [f"  {name_ranks(ranks)}: {value}\n" for value, ranks in found[:_MOST_VARIANTS]]
-        raise MismatchError(
-            f"Loader: ranks differ in {name}.\n{''.join(lines)}{remedy}.",
-            [rank for _, ranks in found[1:] for rank in ranks],
-        )

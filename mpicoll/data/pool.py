@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import select
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from time import monotonic
 from typing import Any
 
 from mpicoll.data.backlog import Backlog
-from mpicoll.data.channel import END, ERROR, ITEM, Channel
+from mpicoll.data.channel import END, ERROR, ITEM, SEEN, Channel
 from mpicoll.data.packing import LARGE_BYTES, pack, unpack
 from mpicoll.data.process import Child
 from mpicoll.data.share import Share
+from mpicoll.data.trail import Trail
 from mpicoll.data.worker import FEED, FeedFailed, WorkerError, raise_again
 
 _TEND_SECONDS = 1e-3
@@ -32,25 +33,25 @@ class _Worker:
 
 
 class Pool:
-    def __init__(self, rank: int, window: int) -> None:
-        self._rank, self._window = rank, window
+    def __init__(self, rank: int, window: int, trails: Mapping[int, Trail]) -> None:
+        self._rank, self._window, self._trails = rank, window, trails
         self._workers: list[_Worker] = []
         self._live: dict[int, _Worker] = {}  # by socket
         self._poller = select.poll()
         self._feed: _Feed | None = None
         self._tend_at = self._reap_at = 0.0
 
-    def add(self, main: Callable[[Channel], None], streams: list[int], seed: int) -> None:
+    def add(self, main: Callable[[Channel], None], streams: list[int]) -> None:
         near, far = Channel.pair()
         worker = _Worker(f"worker {len(self._workers)} of rank {self._rank}", streams, near)
         self._workers.append(worker)
         with far.socket:
-            worker.child.start(lambda: main(far), seed)
+            worker.child.start(lambda: main(far))
         self._live[near.socket.fileno()] = worker
         self._poller.register(near.socket, select.POLLIN)
 
-    def feed_from(self, share: Share, buffer: int) -> None:
-        self._feed = _Feed(share, self._workers, buffer)
+    def feed_from(self, share: Share, buffer: int, unit: int) -> None:
+        self._feed = _Feed(share, self._workers, buffer, unit)
 
     def collect(self, number: int) -> Iterator[Any]:
         """A stream's items, from each worker in turn, so that their order is always the same."""
@@ -66,6 +67,9 @@ class Pool:
             if kind == ITEM:
                 turns.rotate(-1)
                 yield unpack(parts)
+            elif kind == SEEN:
+                for split, start, checksums in unpack(parts):
+                    self._trails[split].add(start, checksums)
             elif kind == END:
                 turns.popleft()
             else:
@@ -125,12 +129,12 @@ class Pool:
 
 
 class _Feed:
-    """Deals the rank's share to its workers."""
+    """Deals the rank's share to its workers, `unit` items to each in turn."""
 
-    def __init__(self, share: Share, workers: list[_Worker], buffer: int) -> None:
+    def __init__(self, share: Share, workers: list[_Worker], buffer: int, unit: int) -> None:
         self.share = share
-        self._buffer = buffer
-        self._backlogs = {worker: Backlog(buffer) for worker in workers}
+        self._buffer, self._unit, self._dealt = max(buffer, unit), unit, 0
+        self._backlogs = {worker: Backlog(self._buffer) for worker in workers}
         self._turns = deque(workers)
 
     def top_up(self, awaited: _Worker | None) -> bool:
@@ -147,7 +151,9 @@ class _Feed:
             for item in share.take(is_starving):
                 if (backlog := backlogs.get(self._turns[0])) is not None:
                     backlog.append(item)
-                self._turns.rotate(-1)
+                self._dealt += 1
+                if self._dealt % self._unit == 0:
+                    self._turns.rotate(-1)
         for worker, backlog in list(backlogs.items()):
             channel = worker.channel
             while backlog and channel.streams[FEED].has_room(self._buffer):

@@ -7,7 +7,6 @@ import fcntl
 import gc
 import io
 import os
-import random
 import signal
 import stat
 import sys
@@ -18,8 +17,6 @@ import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
-
-import numpy as np
 
 _PR_SET_PDEATHSIG = 1
 _ORPHAN_CHECK_SECONDS = 0.2
@@ -36,7 +33,7 @@ class Child:
         self.pid = 0
         self.fate: str | None = None  # how it ended, once it is reaped
 
-    def start(self, main: Callable[[], None], seed: int) -> None:
+    def start(self, main: Callable[[], None]) -> None:
         parent = os.getpid()
         is_main_thread = threading.current_thread() is threading.main_thread()
         flush_output()  # or the child would print it again
@@ -50,7 +47,7 @@ class Child:
                 warnings.simplefilter("ignore", DeprecationWarning)
                 self.pid = os.fork()
             if self.pid == 0:
-                _live(main, seed, parent, is_main_thread, mask)
+                _live(main, parent, is_main_thread, mask)
         finally:
             if os.getpid() != parent:
                 os._exit(1)
@@ -93,9 +90,7 @@ def flush_output() -> None:
             stream.flush()
 
 
-def _live(
-    main: Callable[[], None], seed: int, parent: int, is_main_thread: bool, mask: set[int]
-) -> NoReturn:
+def _live(main: Callable[[], None], parent: int, is_main_thread: bool, mask: set[int]) -> NoReturn:
     status = 1
     try:
         gc.freeze()  # the finalizers of the rank's garbage are the rank's to run
@@ -109,7 +104,8 @@ def _live(
             if callable(signal.getsignal(number)):
                 signal.signal(number, lambda *_: None)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        _seed_libraries(seed)
+        if torch := sys.modules.get("torch"):
+            torch.set_num_threads(1)  # its thread pool does not survive a fork
         main()
         status = 0
     except BaseException:
@@ -154,11 +150,3 @@ def _reopen_inputs() -> None:
                         os.dup2(own, number, os.get_inheritable(number))
                     finally:
                         os.close(own)
-
-
-def _seed_libraries(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed([seed >> 32, seed & 0xFFFFFFFF, 1])  # not the key that `random` has
-    if torch := sys.modules.get("torch"):
-        torch.set_num_threads(1)  # its thread pool does not survive a fork
-        torch.default_generator.manual_seed(seed)

@@ -17,9 +17,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mpicoll._settings import warn_after
-from mpicoll.data.group_calls import PendingCalls, has_ended, said_of, standing
+from mpicoll.data.group_calls import PendingCalls, has_ended, said_of
 from mpicoll.data.packing import RemoteTraceback
-from mpicoll.errors import CollectiveError, CollectiveTimeout, GroupClosedError, PeerError, logger
+from mpicoll.errors import (
+    CollectiveError,
+    CollectiveTimeout,
+    GroupClosedError,
+    PeerError,
+    logger,
+    name_ranks,
+)
 from mpicoll.group import Group
 from mpicoll.work import Work
 
@@ -105,12 +112,14 @@ class RemoteShare(Share):
 
     def _post(self, call: Callable[..., Work], *arguments: int) -> Work:
         try:
-            return self._pending_calls.add(standing(call(*arguments, tag=self._tag)))
-        except GroupClosedError:
-            if (cause := self._group._cause()) is None:
+            return self._pending_calls.add(call(*arguments, tag=self._tag))
+        except GroupClosedError as error:
+            if error.ranks in ((), (self._group.rank,)):
                 raise
             # It broke in an earlier message, whose failure nobody was waiting for.
-            raise cause.error("dispatch", self._group.rank) from None
+            raise PeerError(
+                f"dispatch: {name_ranks(error.ranks)} failed. {error}", error.ranks
+            ) from None
 
     def take(self, is_starving: bool) -> list[bytes]:
         if self.is_over:

@@ -7,14 +7,21 @@ from contextlib import closing
 from functools import partial
 from itertools import compress, cycle, islice
 from random import Random
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 from mpicoll._settings import checked_count
+from mpicoll.data.indexing import Indexing
 from mpicoll.data.iterators import Iterators
-from mpicoll.data.node import Context, Node, derive_seed
+from mpicoll.data.node import Context, Node, Role, derive_seed
+from mpicoll.data.sources import refuse_unreadable
 from mpicoll.data.topology import Topology, checked_stage
 
 Across = Literal["all", "ranks", "workers"]
+
+
+class DataSet(Protocol):
+    def __len__(self) -> int: ...
+    def __getitem__(self, index: int, /) -> Any: ...
 
 
 class Stage(Node):
@@ -26,8 +33,8 @@ class Stage(Node):
     def map(self, function: Callable[[Any], Any], *, pure: bool = False) -> Stage:
         """`function(item)` for each item.
 
-        `pure` promises that the function keeps no state and draws no random numbers. A resumed
-        epoch then need not call it for the items that were already delivered.
+        `pure` promises that the function keeps no state and draws no random numbers. It is then
+        called only for the items that are wanted, even before `shard` or in a replayed epoch.
         """
         return Map(self, function, pure)
 
@@ -40,7 +47,7 @@ class Stage(Node):
         return FlatMap(self, function)
 
     def shuffle(self, buffer: int = 10_000) -> Stage:
-        """Draws at random from the next `buffer` items."""
+        """Mixes an indexable source whole. Of a stream, draws from the next `buffer` items."""
         return Shuffle(self, buffer)
 
     def batch(self, n: int, drop_last: bool = False) -> Stage:
@@ -57,7 +64,8 @@ class Stage(Node):
         return tuple(Branch(fork) for _ in range(checked_count(n, "fork's n")))
 
     def shard(self, across: Across = "all") -> Stage:
-        """Gives each item to one worker of one rank. Each of them runs what is upstream.
+        """Gives each item to one worker of one rank. An indexable source is split by index;
+        anything else is read by all, who have to see the same items in the same order.
 
         `across="workers"` is for data that already differs by rank.
         """
@@ -77,9 +85,10 @@ class Stage(Node):
         topology.refuse_cycle()
         for stage in topology.stages:
             stage._begin_epoch()
+        indexing = Indexing(topology, may_count=False)
 
         def start(number: int, inputs: list[Iterator[Any]]) -> Iterable[Any]:
-            return topology.stages[number].run(Context(derive_seed(number)), *inputs)
+            return indexing.run(number, Context(derive_seed(number)), inputs, derive_seed)
 
         with closing(Iterators(topology, [topology.root], start, {})) as iterators:
             yield from iterators.outputs[0]
@@ -88,10 +97,13 @@ class Stage(Node):
 class Pipe(Stage):
     """The start of a pipeline: an iterable, or a function that returns one for each epoch."""
 
-    def __init__(self, source: Iterable[Any] | Callable[[], Iterable[Any]]) -> None:
+    _role = Role.SOURCE
+
+    def __init__(
+        self, source: Iterable[Any] | DataSet | Callable[[], Iterable[Any] | DataSet]
+    ) -> None:
         super().__init__(*([source] if isinstance(source, Stage) else []))
-        if isinstance(source, (set, frozenset)):
-            raise TypeError("a set's order differs between processes. Pass sorted(...) to Pipe")
+        refuse_unreadable(source)
         self._is_iterable = isinstance(source, Iterable) or hasattr(source, "__getitem__")
         if not self._is_iterable and not callable(source):
             raise TypeError(f"Pipe takes an iterable, or a function that returns one: {source!r}")
@@ -109,15 +121,19 @@ class Pipe(Stage):
     def run(self, context: Context, /, *inputs: Iterator[Any]) -> Iterator[Any]:
         if inputs:
             yield from inputs[0]
-        elif not self._is_iterable:
-            yield from self.source()
-        elif hasattr(self.source, "__len__") and not isinstance(self.source, Iterable):
+            return
+        source = self.source if self._is_iterable else self.source()
+        if not isinstance(source, (set, frozenset)):  # a function's is compared like any stream
+            refuse_unreadable(source)
+        if hasattr(source, "__len__") and not isinstance(source, Iterable):
             # Such data sets often raise no IndexError at their end.
-            for index in range(len(self.source)):
-                yield self.source[index]
+            for index in range(len(source)):
+                yield source[index]
+        elif not self._is_iterable:
+            yield from source
         else:
             # Not `yield from`, which would close a source that is the caller's.
-            for item in self.source:  # noqa: UP028
+            for item in source:  # noqa: UP028
                 yield item
 
 
@@ -140,7 +156,7 @@ class _Applying(Stage):
 
 
 class Map(_Applying):
-    _verb = "map"
+    _verb, _role = "map", Role.MAP
 
     def __init__(self, source: Stage, function: Callable[[Any], Any], pure: bool = False) -> None:
         super().__init__(source, function)
@@ -173,6 +189,8 @@ class FlatMap(_Applying):
 
 
 class Shuffle(Stage):
+    _role = Role.SHUFFLE
+
     def __init__(self, source: Stage, buffer: int) -> None:
         super().__init__(source)
         self.buffer = checked_count(buffer, "shuffle's buffer")
@@ -195,6 +213,8 @@ class Shuffle(Stage):
 
 
 class Batch(Stage):
+    _role = Role.BATCH
+
     def __init__(self, source: Stage, n: int, drop_last: bool = False) -> None:
         super().__init__(source)
         self.n = checked_count(n, "batch's n")
@@ -208,6 +228,9 @@ class Batch(Stage):
             yield batch
         if batch and not self.drop_last:
             yield batch
+
+    def _made_of(self, inputs: int) -> int:
+        return (inputs + (0 if self.drop_last else self.n - 1)) // self.n
 
     def _unread_inputs(self, unread: int) -> int:
         return unread * self.n
@@ -227,6 +250,8 @@ class _Passing(Stage):
 
 
 class Zip(_Passing):
+    _role = Role.PASS
+
     def run(self, context: Context, /, *inputs: Iterator[Any]) -> Iterator[Any]:
         yield from zip(*inputs, strict=False)
 
@@ -234,12 +259,18 @@ class Zip(_Passing):
 class Fork(_Passing):
     """Any stage with several consumers is read once, so a fork has nothing to do."""
 
+    _role = Role.PASS
+
 
 class Branch(_Passing):
     """One output of a fork."""
 
+    _role = Role.PASS
+
 
 class Shard(Stage):
+    _role = Role.SHARD
+
     def __init__(self, source: Stage, across: Across = "all") -> None:
         super().__init__(source)
         if across not in ("all", "ranks", "workers"):
@@ -252,14 +283,16 @@ class Shard(Stage):
     def run(self, context: Context, /, *inputs: Iterator[Any]) -> Iterator[Any]:
         rank, ranks = (0, 1) if self.across == "workers" else (context.rank, context.ranks)
         worker, workers = (0, 1) if self.across == "ranks" else (context.worker, context.workers)
+        span = min(context._span, workers)
+        shares = [n for n in range(ranks * workers) if n // span % ranks == rank]
         if worker is not None:
-            return islice(inputs[0], rank * workers + worker, None, ranks * workers)
+            return islice(inputs[0], shares[worker], None, ranks * workers)
         # What the rank's workers would keep together, so that a zip with their items lines up.
-        return compress(inputs[0], cycle([n // workers == rank for n in range(ranks * workers)]))
+        return compress(inputs[0], cycle([n in shares for n in range(ranks * workers)]))
 
 
 class Dispatch(_Passing):
-    _is_dispatch = True
+    _is_dispatch, _role = True, Role.DISPATCH
 
     def __init__(self, source: Stage, buffer: int = 256) -> None:
         super().__init__(source)
@@ -267,5 +300,7 @@ class Dispatch(_Passing):
 
 
 class Fullsync(_Passing):
+    _role = Role.FULLSYNC
+
     def is_replicable(self) -> bool:
         return False

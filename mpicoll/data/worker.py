@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from typing import Any, NoReturn
 
-from mpicoll.data.channel import END, ERROR, ITEM, Channel
+from mpicoll.data.channel import END, ERROR, ITEM, SEEN, Channel
 from mpicoll.data.iterators import Iterators
 from mpicoll.data.packing import Parts, RemoteTraceback, pack, trace_of, unpack
 from mpicoll.data.process import flush_output
@@ -30,8 +30,10 @@ def serve(
     build: Callable[[Iterator[Any]], Iterators],
     unread: dict[int, int],
     window: int,
+    seen: Callable[[], list[Any]],
 ) -> None:
-    """`unread` has, for each stream that this worker sends, how many items the rank discards."""
+    """`unread` has, for each stream that this worker sends, how many items the rank discards.
+    `seen` gives what its witnesses have to report, which goes ahead of each item."""
     try:
         iterators = build(_dealt_items(channel))
     except BaseException as error:
@@ -46,7 +48,7 @@ def serve(
             if len(ready) < len(outputs):
                 _listen(channel, socket.MSG_DONTWAIT if ready else 0)
             for number in ready:
-                if not _send_next(channel, number, outputs[number], unread[number] > 0):
+                if not _send_next(channel, number, outputs[number], unread[number] > 0, seen):
                     del outputs[number]
                 unread[number] -= 1
                 channel.flush()
@@ -54,9 +56,19 @@ def serve(
                     return
 
 
-def _send_next(channel: Channel, number: int, items: Iterator[Any], is_unread: bool) -> bool:
+def _send_next(
+    channel: Channel,
+    number: int,
+    items: Iterator[Any],
+    is_unread: bool,
+    seen: Callable[[], list[Any]],
+) -> bool:
     try:
-        item = next(items)
+        try:
+            item = next(items)
+        finally:
+            if reports := seen():
+                channel.put(SEEN, number, [pickle.dumps(reports)], 0)
         channel.put(ITEM, number, pack(None if is_unread else item))
     except StopIteration:
         flush_output()
