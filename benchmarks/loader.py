@@ -10,6 +10,7 @@ loaders take turns, and the median of the rounds is shown.
 import argparse
 import statistics
 import time
+import zlib
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -21,12 +22,20 @@ from mpicoll.data import Loader, Pipe
 
 MIB = 1 << 18  # in float32 elements
 PAGE = 1 << 10
+PACKED = zlib.compress(bytes(n * n // 1009 % 61 for n in range(400_000)))
 
 
 class Case(NamedTuple):
     make: Callable[[int], Any]
     items: int
     batch: int | None = None
+    is_data_set: bool = False  # the pipeline shuffles the data set itself, not a range of numbers
+
+
+def decode(n: int) -> np.ndarray:
+    """About a millisecond of work for an array of 4 KiB."""
+    values = np.frombuffer(zlib.decompress(PACKED), np.uint8)
+    return np.full(PAGE, n + values[0], np.float32)
 
 
 CASES = {
@@ -36,6 +45,7 @@ CASES = {
     "arrays of 1 MiB": Case(lambda n: np.full(MIB, n, np.float32), 300),
     "tensors of 1 MiB": Case(lambda n: torch.full((MIB,), float(n)), 500),
     "the same, stacked by 16": Case(lambda n: torch.full((MIB,), float(n)), 960, batch=16),
+    "a costly __getitem__, shuffled and stacked by 32": Case(decode, 1920, 32, is_data_set=True),
 }
 
 
@@ -55,12 +65,18 @@ def loaders(case: Case, workers: int) -> dict[str, Iterable[Any]]:
     # torch's own collate stacks tensors straight into shared memory. Arrays are left as arrays,
     # since turning small ones into tensors makes it slower.
     collate = None if is_tensor else np.stack if case.batch else lambda item: item
+    data = Items(case)
     made: dict[str, Iterable[Any]] = {
-        "torch": DataLoader(Items(case), case.batch, num_workers=workers, collate_fn=collate)
+        "torch": DataLoader(
+            data, case.batch, shuffle=case.is_data_set, num_workers=workers, collate_fn=collate
+        )
     }
-    source = Pipe(range(case.items))
-    for name, split in (("shard", source.shard()), ("dispatch", source.dispatch())):
-        pipe = split.map(case.make)
+    numbers = Pipe(range(case.items))
+    pipes = {"shard": numbers.shard().map(case.make), "dispatch": numbers.dispatch().map(case.make)}
+    if case.is_data_set:
+        pipes["shard"] = Pipe(data).shuffle().shard()
+        pipes["dispatch"] = numbers.shuffle().dispatch().map(data.__getitem__)
+    for name, pipe in pipes.items():
         if case.batch:
             pipe = pipe.batch(case.batch).map(torch.stack if is_tensor else np.stack)
         made[name] = Loader(pipe, workers=workers)

@@ -47,8 +47,9 @@ class Permutation:
         for first, second in self._keys:
             high ^= _mixed(low + first) & self._high_mask
             low ^= _mixed(high + second) & self._low_mask
-        values = high << self._low_bits | low
-        return values
+        high <<= self._low_bits
+        high |= low
+        return high
 
 
 def _mixed(values: NDArray[np.uint64]) -> NDArray[np.uint64]:

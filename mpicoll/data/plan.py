@@ -145,7 +145,7 @@ class Plan:
         return min((len(pipe.source) for pipe in self.sources(members)), default=0) > 0
 
     def streamed_length(self) -> int | None:
-        """This rank's items, if a pipeline that is not counted is a chain that keeps their number."""
+        """This rank's items, where a pipeline that is not counted lets their number be known."""
         rank = self.ranks - 1 if self.fullsyncs else self.rank  # the last has the fewest
         if rank and self.fullsyncs and not self.rank_shards:
             return None
@@ -203,12 +203,14 @@ class Plan:
                 places.append("main process")
             sources = self.topology.inputs[number]
             reads = f" <- {', '.join(map(str, sources))}" if sources else ""
-            if number in self.indexing.members and isinstance(stage, (Shuffle, Shard)):
-                places[-1:] = [f"{place}, by index" for place in places[-1:]]
             joint = ", dealt to " if number == self.dealt else "; "
             rows.append((f"{number}: {stage.describe()}{reads}", joint.join(places)))
         width = max(len(name) for name, _ in rows)
-        return "".join(f"{name:{width}}  {place}\n" for name, place in rows)
+        lines = [f"{name:{width}}  {place}\n" for name, place in rows]
+        moves = self.topology.where(lambda stage: isinstance(stage, (Shuffle, Shard)))
+        if by_index := sorted(moves & self.indexing.members):
+            lines.append(f"by index, before any item is loaded: {', '.join(map(str, by_index))}\n")
+        return "".join(lines)
 
     def unread(self, discarded: Mapping[int, int], members: Collection[int]) -> dict[int, int]:
         """How many leading items of each stage need no value, given that of the last stages."""

@@ -18,6 +18,19 @@ class InMain(Stage):
         return items
 
 
+class Files:
+    """A map-style data set."""
+
+    def __init__(self, names):
+        self.names = names
+
+    def __len__(self):
+        return len(self.names)
+
+    def __getitem__(self, index):
+        return self.names[index]
+
+
 def _forked(n):
     left, right = Pipe(range(n)).shuffle(8).shard().fork(2)
     return left.map(lambda x: -x).zip(right.shuffle(3))
@@ -36,6 +49,8 @@ def _pure(n):
 # Each takes the length of its source.
 RESUMABLE = {
     "shuffles": lambda n: Pipe(range(n)).shuffle(9).shard().shuffle(5).batch(3),
+    "by index": lambda n: Pipe(range(n)).shuffle().shard().shuffle().batch(3).fullsync().batch(2),
+    "stream": lambda n: Pipe(lambda: range(n)).shuffle(9).shard().shuffle(5).batch(3),
     "flat_map": lambda n: Pipe(range(n)).shard().flat_map(lambda x: [(x, k) for k in range(x % 4)]),
     "fork": _forked,
     "two branches": _two_branches,
@@ -47,7 +62,7 @@ RESUMABLE = {
 
 
 def noisy(n):
-    """Its random numbers are seeded in workers only."""
+    """Draws from a global generator."""
     return Pipe(range(n)).shard().filter(lambda _: random.random() < 0.7).map(_with_noise)
 
 

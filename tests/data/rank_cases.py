@@ -15,6 +15,7 @@ from pipelines import RESUMABLE, InMain, check_resumes, children, wait_until
 
 from mpicoll import (
     CollectiveTimeout,
+    Dummy,
     GroupClosedError,
     MismatchError,
     PeerError,
@@ -42,8 +43,8 @@ def impatient(monkeypatch):
         monkeypatch.setattr(module, "PATIENCE_SECONDS", 0.02)
 
 
-def share_of(items, world, workers):
-    return [x for i, x in enumerate(items) if i // max(workers, 1) % world.size == world.rank]
+def share_of(items, world):
+    return list(items)[world.rank :: world.size]
 
 
 @any_workers
@@ -51,9 +52,9 @@ def share_of(items, world, workers):
 def test_each_item_goes_to_one_worker_of_one_rank(world, split, workers, caplog):
     pipe = getattr(Pipe(range(101)).shuffle(), split)()
     with Loader(pipe, group=world, workers=workers) as loader:
-        alone = Loader(pipe, seed=loader.seed)
+        alone = Loader(pipe, group=Dummy(), seed=loader.seed)
         for _ in range(2):
-            assert list(loader) == share_of(alone, world, workers)
+            assert list(loader) == share_of(alone, world)
     assert not caplog.records and not children()
 
 
@@ -63,7 +64,7 @@ def test_branches_line_up_across_ranks(world):
 
     pipe = source().dispatch().zip(source().shard(), InMain(source()).shard())
     with Loader(pipe, group=world, workers=2) as loader:
-        assert list(loader) == [(n, n, n) for n in share_of(range(40), world, 2)]
+        assert list(loader) == [(n, n, n) for n in share_of(range(40), world)]
 
 
 def test_a_shuffle_after_shard_differs_by_rank(world):
@@ -77,7 +78,6 @@ def test_warnings(world, caplog):
     for pipe, phrase in [
         (own.shard("workers"), None),
         (own.fullsync(), f"data is repeated: a source is read whole by each of {world.size} ranks"),
-        (own.shard(), "what comes before shard() differs on rank"),
     ]:
         caplog.clear()
         Loader(pipe, group=world).close()
@@ -99,7 +99,7 @@ def test_ranks_that_differ_are_named(world):
         with pytest.raises(MismatchError, match="differ in epoch"):
             iter(loader)
         loader.set_epoch(0)
-        assert list(loader) == share_of(range(9), world, 0)
+        assert list(loader) == share_of(range(9), world)
 
 
 @any_workers
@@ -117,8 +117,9 @@ def test_fullsync_stops_all_at_the_same_step(world, workers):
 
 
 def test_fullsync_with_an_empty_rank_and_twice_in_a_pipeline(world):
-    with Loader(Pipe(range(world.rank)).fullsync(), group=world) as loader:
-        assert list(loader) == []
+    with Loader(Pipe(range(world.rank)).fullsync(), group=world) as loader:  # noqa: SIM117
+        with pytest.raises(MismatchError, match="rank 0 had no item"):
+            list(loader)
     with Loader(Pipe(range(3 + world.rank)).fullsync().batch(2).fullsync(), group=world) as loader:
         assert list(loader) == [[0, 1], [2]]
 
@@ -175,7 +176,7 @@ def test_dispatch_reads_once(world, workers, folder):
                 yield bytes(n * 500)
 
     with Loader(Pipe(read).dispatch(8).map(len), group=world, workers=workers) as loader:
-        assert list(loader) == share_of(range(0, 100_000, 500), world, workers)
+        assert list(loader) == share_of(range(0, 100_000, 500), world)
     world.barrier()
     assert (folder / "reads").read_text().split() == list(map(str, range(200)))
 
@@ -202,7 +203,7 @@ def test_dispatch_between_collectives_to_a_rank_that_needs_more(world, picky, wo
     pipe = Pipe(itertools.count()).dispatch(2).filter(keep)
     with Loader(pipe, group=world, workers=workers) as loader:
         got = [n for n in islice(loader, 20) if world.allreduce(1) == world.size]
-    assert sorted(got) == list(filter(keep, share_of(range(2000), world, workers)))[:20]
+    assert sorted(got) == list(filter(keep, share_of(range(2000), world)))[:20]
 
 
 @any_workers
@@ -219,7 +220,7 @@ def test_dispatch_to_ranks_that_take_their_whole_share_in_turn(world, workers, i
         items = iter(loader)
         for turn in (1, 0, *range(2, world.size)):
             if turn == world.rank:
-                assert list(items) == share_of(range(150), world, workers)
+                assert list(items) == share_of(range(150), world)
             world.barrier()
 
 
@@ -229,11 +230,11 @@ def test_dispatch_to_ranks_that_take_their_whole_share_in_turn(world, workers, i
 def test_dispatch_goes_on_when_a_rank_leaves(world, leaver, then, workers):
     most = 2 if world.rank == leaver else None
     with Loader(Pipe(range(120)).dispatch(4), group=world, workers=workers) as loader:
-        assert list(islice(loader, most)) == share_of(range(120), world, workers)[:most]
+        assert list(islice(loader, most)) == share_of(range(120), world)[:most]
         if then == "barrier":
             world.barrier()
         elif then == "next epoch":
-            assert list(loader) == share_of(range(120), world, workers)
+            assert list(loader) == share_of(range(120), world)
 
 
 @any_workers
@@ -281,9 +282,9 @@ def test_resuming_where_one_rank_had_finished(world, split):
         got = list(islice(loader, None if world.rank == 0 else 2))
     with Loader(pipe, group=world) as resumed:
         resumed.load_state_dict(loader.state_dict())
-        alone = Loader(pipe, seed=loader.seed)
-        assert got + list(resumed) == share_of(alone, world, 0)
-        assert list(resumed) == share_of(alone, world, 0)
+        alone = Loader(pipe, group=Dummy(), seed=loader.seed)
+        assert got + list(resumed) == share_of(alone, world)
+        assert list(resumed) == share_of(alone, world)
 
 
 @any_split
@@ -300,7 +301,7 @@ def test_resuming_the_last_epoch_where_one_rank_had_finished(world, split):
         resumed.load_state_dict(loader.state_dict())
         for _ in range(first, 1):
             got += resumed
-        assert (got, resumed.epoch) == (share_of(range(30), world, 0), 1)
+        assert (got, resumed.epoch) == (share_of(range(30), world), 1)
 
 
 def test_whose_state_a_rank_may_load(world):

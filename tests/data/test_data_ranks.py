@@ -13,6 +13,22 @@ def test_on_every_rank(ranks, env, tmp_path):
     run_suite(TESTS / "data/rank_cases.py", ranks=ranks, env={**env, "TEST_EVENTS": tmp_path})
 
 
+@pytest.mark.parametrize("ranks, env", [(3, {}), ((2, 1), SINGLE)], ids=["one node", "two nodes"])
+def test_each_item_comes_once_or_the_loader_raises(ranks, env):
+    run_suite(TESTS / "data/once_cases.py", ranks=ranks, env=env)
+
+
+def test_a_split_needs_a_group_before_mpi_has_started():
+    source = """
+        from mpicoll.data import Loader, Pipe
+        with raises(ValueError, "2 ranks", "group="):
+            Loader(Pipe(range(4)).shard())
+        assert "mpi4py.MPI" not in sys.modules
+        mpicoll.init()
+    """
+    faults.check(source, ranks=2)
+
+
 def test_rank_0_deals_to_the_end_though_it_exits_with_its_loader_open():
     source = """
         from mpicoll.data import Loader, Pipe

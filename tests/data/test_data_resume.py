@@ -4,8 +4,10 @@ from itertools import islice
 
 import numpy as np
 import pytest
-from pipelines import RESUMABLE, check_resumes, noisy
+import version_1
+from pipelines import RESUMABLE, Files, check_resumes, noisy
 
+from mpicoll import Dummy
 from mpicoll.data import Loader, Pipe
 
 
@@ -19,8 +21,9 @@ def test_resuming_is_exact(name, workers):
     check_resumes(lambda: RESUMABLE[name](61), cuts, workers=workers)
 
 
-def test_random_numbers_in_workers_resume_too():
-    check_resumes(lambda: noisy(40), cuts, workers=2)
+@pytest.mark.parametrize("workers", [0, 2])
+def test_random_numbers_resume_too(workers):
+    check_resumes(lambda: noisy(40), cuts, workers=workers)
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -58,6 +61,37 @@ def test_a_stored_state_of_version_1_keeps_its_meaning():
     assert list(loader) == REST
 
 
+def test_states_of_version_1_finish_their_epochs():
+    version_1.check(Dummy())
+
+
+def test_a_state_of_version_1_needs_as_many_workers():
+    loader = Loader(Pipe(range(10)).shuffle(4).shard().shuffle(2), workers=3)
+    with pytest.raises(ValueError, match="workers=2"):
+        loader.load_state_dict(json.loads(STORED))
+
+
+def test_a_data_set_whose_files_are_in_another_order_is_another_source():
+    state = Loader(Pipe(Files(["/job1/a", "/job1/b"])).shard()).state_dict()
+    Loader(Pipe(Files(["/job2/a", "/job2/b"])).shard()).load_state_dict(state)
+    with pytest.raises(ValueError, match="a source differs"):
+        Loader(Pipe(Files(["/job1/b", "/job1/a"])).shard()).load_state_dict(state)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("split", ["shard", "dispatch"])
+def test_a_stream_in_another_order_is_not_resumed(split, workers):
+    data = list(range(10))
+    loader = Loader(getattr(Pipe(lambda: data), split)(), workers=workers)
+    assert list(islice(loader, 4)) == data[:4]
+    state = loader.state_dict()
+    loader.load_state_dict(state)
+    assert loader.state_dict() == state
+    data[3], data[9] = data[9], data[3]
+    with pytest.raises(ValueError, match="not those with which the state was saved"):
+        next(iter(loader))
+
+
 STORED = """
 {"format": "mpicoll.data", "version": 1, "seed": 7, "epoch": 1, "position": 3,
  "ranks": 1, "rank": null, "workers": 2,
@@ -89,7 +123,7 @@ def test_a_refused_state_changes_nothing():
 
     for bad in damaged(state):
         refused(bad, "damaged|version|not a Loader's")
-    refused({**state, "version": 2}, "has version 2, and this mpicoll reads version 1")
+    refused({**state, "version": 3}, "has version 3, and this mpicoll reads versions 1 and 2")
     refused({"weights": 1}, "not a Loader's state")
     refused(json.dumps(state), "json.loads", TypeError)
     refused(None, "got NoneType", TypeError)

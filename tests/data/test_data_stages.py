@@ -53,10 +53,11 @@ def test_a_fork_reads_once():
 
 
 def test_a_shuffle_is_uniform_within_its_buffer():
-    loader = Loader(Pipe("abc").shuffle(), seed=1)
-    orders = ["".join(loader) for _ in range(1200)]
-    assert all(150 < orders.count("".join(p)) < 250 for p in itertools.permutations("abc"))
-    order = epoch(Pipe(range(500)).shuffle(buffer=10))
+    for source in ("abc", dict.fromkeys("abc")):
+        loader = Loader(Pipe(source).shuffle(), seed=1)
+        orders = ["".join(loader) for _ in range(1200)]
+        assert all(150 < orders.count("".join(p)) < 250 for p in itertools.permutations("abc"))
+    order = epoch(Pipe(lambda: range(500)).shuffle(buffer=10))
     assert sorted(order) == list(range(500))
     assert max(item - place for place, item in enumerate(order)) == 9
 
@@ -95,12 +96,13 @@ def test_a_users_stage_gets_its_context():
             for item in items:
                 yield item, context.epoch, context.worker, context.workers, context.rng.random()
 
-    before = Loader(Tag(Pipe([0])).flat_map(lambda x: [x, x]).shard(), workers=2, seed=0)
-    before.set_epoch(4)
+    before = Loader(Tag(Pipe([0])).flat_map(lambda x: [x[4]] * 2).shard(), workers=2, seed=0)
     one, two = before
-    assert (one[:4], two[:4]) == ((0, 4, 0, 2), (0, 4, 1, 2)) and one[4] == two[4]
-    one, two = epoch(Tag(Pipe([0, 0]).shard()), workers=2)
-    assert one[4] != two[4]
+    assert one == two
+    after = Loader(Tag(Pipe([0, 0]).shard()), workers=2, seed=0)
+    after.set_epoch(4)
+    one, two = after
+    assert (one[:4], two[:4]) == ((0, 4, 0, 2), (0, 4, 1, 2)) and one[4] != two[4]
 
 
 def test_a_stage_that_hides_its_input_is_refused():
@@ -142,14 +144,16 @@ def test_zipped_branches_line_up_wherever_they_run(workers):
     assert epoch(pipe, workers) == [(n, n, n) for n in range(20)]
 
 
-def test_repeated_data_is_warned_of(caplog):
+def test_workers_repeat_no_source(caplog):
     with caplog.at_level(logging.WARNING, "mpicoll"):
-        assert epoch(Pipe(range(2)), workers=1) == [0, 1]
+        assert (
+            epoch(Pipe(range(3)), workers=2) == epoch(Pipe(range(3)).shard("ranks"), 2) == [0, 1, 2]
+        )
         assert not caplog.records
-        assert epoch(Pipe(range(2)), workers=2) == [0, 0, 1, 1]
+        assert epoch(Pipe(lambda: range(3)), workers=2) == [0, 1, 2]
+    assert "runs in one worker of 2" in caplog.text
+    with pytest.raises(ValueError, match="after every source"):
         Loader(Pipe(range(2)).shard().zip(Pipe(range(2))), workers=2)
-        Loader(Pipe(range(2)).shard("ranks"), workers=2)
-    assert caplog.text.count("data is repeated") == caplog.text.count("2 workers") == 3
 
 
 def test_explain(capsys):
@@ -167,6 +171,7 @@ def test_explain(capsys):
         "7: batch(2) <- 6           2 workers",
         "8: fullsync <- 7           main process",
         "9: map(str) <- 8           main process",
+        "by index, before any item is loaded: 1, 5",
     ]
 
 
