@@ -22,7 +22,7 @@ from mpicoll.data import Loader, Pipe
 
 MIB = 1 << 18  # in float32 elements
 PAGE = 1 << 10
-PACKED = zlib.compress(bytes(n * n // 1009 % 61 for n in range(400_000)))
+PACKED = zlib.compress(np.random.default_rng(0).integers(64, size=3 * 224 * 224, dtype=np.uint8))
 
 
 class Case(NamedTuple):
@@ -32,10 +32,11 @@ class Case(NamedTuple):
     is_data_set: bool = False  # the pipeline shuffles the data set itself, not a range of numbers
 
 
-def decode(n: int) -> np.ndarray:
-    """About a millisecond of work for an array of 4 KiB."""
-    values = np.frombuffer(zlib.decompress(PACKED), np.uint8)
-    return np.full(PAGE, n + values[0], np.float32)
+def decode(n: int) -> torch.Tensor:
+    """As for an image file: inflates 3 x 224 x 224 bytes, and scales them."""
+    pixels = np.frombuffer(zlib.decompress(PACKED), np.uint8) / np.float32(255)
+    pixels[::PAGE] = n
+    return torch.from_numpy(pixels)
 
 
 CASES = {
@@ -45,7 +46,7 @@ CASES = {
     "arrays of 1 MiB": Case(lambda n: np.full(MIB, n, np.float32), 300),
     "tensors of 1 MiB": Case(lambda n: torch.full((MIB,), float(n)), 500),
     "the same, stacked by 16": Case(lambda n: torch.full((MIB,), float(n)), 960, batch=16),
-    "a costly __getitem__, shuffled and stacked by 32": Case(decode, 1920, 32, is_data_set=True),
+    "decoded images, shuffled and stacked by 32": Case(decode, 1920, 32, is_data_set=True),
 }
 
 

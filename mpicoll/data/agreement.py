@@ -89,6 +89,19 @@ def repeated(pipes: Iterable[Pipe]) -> str | None:
     return digest([[table_fingerprint(table) for table in found.values()] for found in tables])
 
 
+def refuse_repeats(plan: Plan, is_repeated: bool) -> None:
+    if is_repeated:
+        raise ValueError(
+            f"all {plan.ranks} ranks have the same source, and each would get all its items. Put "
+            "shard() after it; or shard(across='workers'), if that is what you want"
+        )
+    if plan.joins_copies:
+        raise ValueError(
+            f"each of {plan.workers} workers would read a whole source, and join it with its own "
+            "part of another. Put shard() or dispatch() after every source"
+        )
+
+
 def common_start(everyone: Sequence[Facts], plan: Plan) -> list[Place]:
     """The places of the ranks that have not finished the epoch in which the loop starts."""
     places: list[Place] = [facts["place"] for facts in everyone]

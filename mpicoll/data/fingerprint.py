@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import marshal
 import os
+import sys
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from itertools import chain, islice
 from typing import Any
@@ -18,8 +19,8 @@ from mpicoll.data.sources import is_indexable, is_table, is_tensor
 _PLAIN = frozenset({str, int, float, bool, bytes, complex, type(None)})
 _MARSHAL = 2  # the last format that does not record which equal values are one object
 _MOST_PARTS = 256  # of one item, which may lead to a whole data set
-_MOST_ITEM_BYTES = 1 << 20
-_MOST_TABLE_BYTES = 1 << 27
+_MOST_ITEM_BYTES = 1 << 16
+_MOST_TABLE_BYTES = 1 << 25
 _CHUNK = 4096
 _SAMPLES = 256
 _DEEPEST = 4
@@ -52,16 +53,21 @@ def _split(value: Any) -> tuple[bytes, Any]:
     if isinstance(value, os.PathLike):
         return marshal.dumps(os.fspath(value), _MARSHAL), ()
     if isinstance(value, (set, frozenset)):  # their order differs between processes
-        return b"{%d" % sum(map(fingerprint, value)), ()
+        return b"{%d" % sum(map(_plain_fingerprint, value)), ()
     if type(value) is dict:
-        keys = sorted(value, key=fingerprint)
+        keys = sorted(value, key=_plain_fingerprint)
         return b"{:%d" % len(value), chain.from_iterable((key, value[key]) for key in keys)
     name = type(value).__name__.encode()
     with suppress(Exception):  # what does not pickle has only its class to tell it by
         _, *recipe = value.__reduce_ex__(4)
-        lists = [list(islice(p, _MOST_PARTS)) if isinstance(p, Iterator) else p for p in recipe]
-        return name, lists
+        return name, [*recipe[:2], *(list(islice(p or (), _MOST_PARTS)) for p in recipe[2:4])]
     return name, ()
+
+
+def _plain_fingerprint(key: Any) -> int:
+    """An object's could lead back to the set or dict that holds it."""
+    parts = key if type(key) is tuple else (key,)
+    return crc32(marshal.dumps([part for part in parts if type(part) in _PLAIN], _MARSHAL))
 
 
 def _split_array(array: Any, most_bytes: int) -> tuple[bytes, Any]:
@@ -71,15 +77,17 @@ def _split_array(array: Any, most_bytes: int) -> tuple[bytes, Any]:
         with suppress(TypeError, RuntimeError):  # a layout or device without plain elements
             flat = array.detach().reshape(-1)
             flat = flat[:: flat.nbytes // most_bytes + 1].cpu()
-            header += (flat.float() if flat.is_floating_point() else flat).numpy().tobytes()
+            header += flat.contiguous().view(sys.modules["torch"].uint8).numpy().tobytes()
         return header, ()
     array = np.asarray(array)
     if array.dtype.names:  # padding holds anything
         return header, [array[name] for name in array.dtype.names]
     if array.nbytes > most_bytes:
         array = array.flat[:: array.nbytes // most_bytes + 1]
-    if array.dtype.hasobject or array.dtype.char in "gG":
-        return header, [array.astype(complex) if array.dtype.char in "gG" else array.tolist()]
+    if array.dtype.hasobject:
+        return header, [array.tolist()]
+    if array.dtype.char in "gG":  # long doubles are padded too
+        array = array.astype(complex)
     return header + array.tobytes(), ()
 
 
@@ -89,11 +97,15 @@ def table_fingerprint(table: Any) -> int:
         return fingerprint(table)
     if isinstance(table, np.ndarray) and table.dtype.names:
         return fingerprint([table_fingerprint(table[name]) for name in table.dtype.names])
-    if is_tensor(table) or (isinstance(table, np.ndarray) and not table.dtype.hasobject):
-        # A file that is mapped would be read page by page.
-        most = _MOST_ITEM_BYTES >> 6 if isinstance(table, np.memmap) else _MOST_TABLE_BYTES
-        return crc32(_split_array(table, most)[0])
     crc = 0
+    if is_tensor(table) or (isinstance(table, np.ndarray) and not table.dtype.hasobject):
+        if isinstance(table, np.memmap):  # a file that would be read page by page
+            return crc32(_split_array(table, _CHUNK)[0])
+        if table.ndim > 1:
+            return crc32(_split_array(table, _MOST_TABLE_BYTES)[0])
+        for start in range(0, len(table), _CHUNK):
+            crc = crc32(_split_array(table[start : start + _CHUNK], _MOST_TABLE_BYTES)[0], crc)
+        return crc
     for start in range(0, len(table), _CHUNK):
         chunk = list(table[start : start + _CHUNK])
         kinds = set(map(type, chunk))

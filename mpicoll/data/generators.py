@@ -5,6 +5,7 @@ from __future__ import annotations
 import random
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from ctypes import string_at
 from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from mpicoll.data.fingerprint import fingerprint
 
 _STRIDE = 0x9E3779B97F4A7C15
 _PROBED_ITEMS = 8
+_TWISTER_BYTES = 4 * (624 + 1)  # its words, and its place among them
 _numpy: Any = np.random
 
 
@@ -59,6 +61,7 @@ class Generators:
         self._seeders = [(a.seed, offset) for a, offset in zip(self._all, offsets, strict=True)]
         self._states: list[Any] | None = None
         self._bits: Any = None
+        self._without_spare: bytes | None = None
 
     def seed(self, seed: int) -> None:
         np.random.seed(_key(seed % 2**64))
@@ -76,7 +79,8 @@ class Generators:
         """Runs the action with states of its own: from `seed`, or else as they were last kept.
         Then the generators are as they were before."""
         before = [access.get() for access in self._all]
-        bits, state = _numpy.get_bit_generator(), _numpy.get_state(legacy=False)
+        bits = _numpy.get_bit_generator()
+        spare = self._state_with_spare(bits)
         self._bits = self._bits or np.random.MT19937(0)
         try:
             _numpy.set_bit_generator(self._bits)
@@ -90,8 +94,21 @@ class Generators:
                 self._states = [access.get() for access in self._all]
             self._set(before)
             _numpy.set_bit_generator(bits)
-            if state["has_gauss"]:  # the second of a pair, which the exchange forgets
-                _numpy.set_state(state)
+            if spare is not None:
+                _numpy.set_state(spare)
+
+    def _state_with_spare(self, bits: Any) -> Any:
+        """NumPy's state, if it holds the second of a pair of normals, which an exchange forgets.
+
+        Asking is slow, and there can be none unless the bits have moved since there was none.
+        """
+        is_twister = type(bits) is np.random.MT19937
+        memory = string_at(bits.ctypes.state_address, _TWISTER_BYTES) if is_twister else None
+        if memory is None or memory != self._without_spare:
+            if (state := _numpy.get_state(legacy=False))["has_gauss"]:
+                return state
+            self._without_spare = memory
+        return None
 
     def _set(self, states: Any) -> None:
         for access, state in zip(self._all, states, strict=True):

@@ -12,6 +12,7 @@ from types import (
     BuiltinMethodType,
     CodeType,
     FunctionType,
+    GeneratorType,
     MemberDescriptorType,
     MethodType,
     ModuleType,
@@ -72,6 +73,8 @@ def _members(value: Any) -> Iterator[Any]:
     elif kind in (MethodType, BuiltinMethodType, staticmethod, classmethod, property, partial):
         names = ("__self__", "__func__", "fget", "func", "args", "keywords")
         yield from (getattr(value, name, None) for name in names)
+    elif kind is GeneratorType:
+        yield from list(value.gi_frame.f_locals.values()) if value.gi_frame else ()
     elif issubclass(kind, type):
         for base in value.__mro__:
             if _is_the_programs(base.__module__):

@@ -12,7 +12,14 @@ from typing import Any, TextIO
 
 from mpicoll import ErrorSwallowing, Group, Managed
 from mpicoll._settings import checked_count
-from mpicoll.data.agreement import Indexed, common_start, repeated, require_group, require_same
+from mpicoll.data.agreement import (
+    Indexed,
+    common_start,
+    refuse_repeats,
+    repeated,
+    require_group,
+    require_same,
+)
 from mpicoll.data.epoch import Epoch
 from mpicoll.data.peers import Peers
 from mpicoll.data.plan import Plan
@@ -97,11 +104,8 @@ class Loader:
         require_same(everyone, "pipeline", "Build the same pipeline on every rank")
         require_same(everyone, "workers", "Pass the same number on every rank")
         require_same(everyone, "seed", "Pass the same seed: the loader varies it by rank itself")
-        if everyone[0]["whole"] and len({facts["whole"] for facts in everyone}) == 1:
-            raise ValueError(
-                f"all {plan.ranks} ranks have the same source, and each would get all its items. "
-                "Put shard() after it; or shard(across='workers'), if that is what you want"
-            )
+        wholes = {facts["whole"] for facts in everyone}
+        self._is_repeated = len(wholes) == 1 and None not in wholes
         self._heads = [facts["head"] for facts in everyone]
         indexes = [facts["index"] for facts in everyone]
         index = ELASTIC + str(indexes[0]) if is_elastic else digest(indexes)
@@ -223,6 +227,7 @@ class Loader:
             comparison.make_up()
         active = common_start(everyone, self._plan)
         if active[0].order == VERSION:
+            refuse_repeats(self._plan, self._is_repeated)
             Indexed.require_same(everyone)
         return active
 

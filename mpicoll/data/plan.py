@@ -73,11 +73,8 @@ class Plan:
         self._check_stages()
         self._check_splits(self.rank_shards)
         self._check_splits(worker_shards)
-        if not is_old and any(self.sources(self._bare(self._copied, worker_splits))):
-            raise ValueError(
-                f"each of {workers} workers would read a whole source, and join it with its own "
-                "part of another. Put shard() or dispatch() after every source"
-            )
+        self.joins_copies = any(self.sources(self._bare(self._copied, worker_splits)))
+        """Whether each worker would join its own part of one source with the whole of another."""
 
     def but(self, **options: bool) -> Plan:
         return Plan(self.topology, self.rank, self.ranks, self.workers, **options)

@@ -229,7 +229,7 @@ def test_a_pipeline_that_splits_needs_a_group(world):
         assert list(Loader(pipe, group=Dummy())) == NAMES
     assert list(Loader(Pipe(NAMES).shard("workers"))) == NAMES
     with pytest.raises(ValueError, match="each would get all its items"):
-        Loader(Pipe(NAMES).shuffle().batch(2), group=world)
+        iter(Loader(Pipe(NAMES).shuffle().batch(2), group=world))
 
 
 @any_workers

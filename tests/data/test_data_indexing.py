@@ -130,7 +130,7 @@ def test_len_follows_a_list_that_grows():
 
 class Sample:
     def __init__(self, name):
-        self.name, self.itself, self.tags = name, self, {"x", name}
+        self.name, self.itself, self.tags = name, self, {"x", name, self}
 
 
 @pytest.mark.parametrize(

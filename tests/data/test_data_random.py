@@ -5,7 +5,7 @@ import subprocess
 import sys
 from functools import partial
 from importlib.util import find_spec
-from itertools import islice
+from itertools import count, islice
 
 import numpy as np
 import pytest
@@ -42,6 +42,11 @@ def in_closure(generator):
     return lambda _: generator.random()
 
 
+def from_iterator(generator):
+    numbers = (generator.random() for _ in count())
+    return lambda _: next(numbers)
+
+
 DRAWS = {
     "random": lambda _: random.gauss(0, 1),
     "np.random": lambda _: np.random.randn(),
@@ -51,6 +56,7 @@ DRAWS = {
     "other bits": in_closure(np.random.RandomState(np.random.Philox(0))),
     "partial": partial(lambda generator, _: generator.random(), random.Random(0)),
     "attribute": Noisy(np.random.default_rng(0)),
+    "iterator": from_iterator(random.Random(0)),
     "class": OfTheClass().draw,
 }
 
@@ -81,7 +87,10 @@ def test_the_programs_own_draws_are_undisturbed(last, workers):
         random.seed(0)
         np.random.seed(0)
         GLOBAL.bit_generator.state = np.random.default_rng(0).bit_generator.state
-        return [(random.gauss(0, 1), np.random.randn(), GLOBAL.random()) for _ in loop]
+        return [
+            (random.gauss(0, 1), *np.random.randn(n % 4), GLOBAL.random())
+            for n, _ in enumerate(loop)
+        ]
 
     pipe = last(Pipe(range(9)).shard()).map(lambda n: [draw(n) for draw in DRAWS.values()])
     assert draws(Loader(pipe, workers=workers)) == draws(range(9))

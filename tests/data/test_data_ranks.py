@@ -199,17 +199,20 @@ def test_rank_0_waits_at_its_close_for_a_rank_that_is_slow_but_moving():
 
 
 @pytest.mark.parametrize("split", ["shard", "dispatch"])
-def test_a_managed_group_goes_on_with_a_new_loader(split):
+def test_a_managed_group_goes_on_from_its_last_step_with_a_new_loader(split):
     source = f"""
         from mpicoll.data import Loader, Pipe
         managed = mpicoll.Managed(mpicoll.init())
         pipe = Pipe(range(24)).{split}().fullsync()
-        loader, sums = None, []
+        loader, state, sums = None, None, []
         while True:
             managed.begin_step()
             try:
                 if loader is None:
-                    items = iter(loader := Loader(pipe, group=managed, workers=1, seed=1))
+                    loader = Loader(pipe, group=managed, workers=1, seed=1)
+                    if state:
+                        loader.load_state_dict(state)
+                    items = iter(loader)
                 item = next(items, None)
             except CollectiveError as error:
                 managed.report_error(error)
@@ -224,8 +227,9 @@ def test_a_managed_group_goes_on_with_a_new_loader(split):
                 break
             else:
                 sums.append(total)
+                state = loader.state_dict()
         loader.close()
-        assert sums == [3, 12, *range(1, 48, 4)], sums
+        assert sums == [3, 12, *range(13, 48, 4)], sums
     """
     job = faults.check(source, ranks=3, lost=1)
     assert not job.orphans, job

@@ -153,7 +153,7 @@ def test_workers_repeat_no_source(caplog):
         assert epoch(Pipe(lambda: range(3)), workers=2) == [0, 1, 2]
     assert "runs in one worker of 2" in caplog.text
     with pytest.raises(ValueError, match="after every source"):
-        Loader(Pipe(range(2)).shard().zip(Pipe(range(2))), workers=2)
+        epoch(Pipe(range(2)).shard().zip(Pipe(range(2))), workers=2)
 
 
 def test_explain(capsys):

@@ -52,8 +52,7 @@ def runs(group):
     for name, build in PIPELINES.items():
         # That release resumed random numbers exactly only in workers.
         for workers in (2,) if "generator" in name else (0, 2):
-            if name != "unsplit" or group.size == 1:
-                yield f"{name}, {group.size} ranks, {workers} workers", build, workers
+            yield f"{name}, {group.size} ranks, {workers} workers", build, workers
 
 
 def check(group):
@@ -68,6 +67,8 @@ def check(group):
             assert again["version"] == 2
             loader.load_state_dict(again)
             assert got + list(loader) == rest, name
+            if "unsplit" in name and group.size > 1:  # which a new epoch refuses
+                continue
             following = list(loader)
             loader.set_epoch(2)
             assert list(loader) == following, name
