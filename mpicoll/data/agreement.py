@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from mpicoll import MismatchError
-from mpicoll._launch import startup
+from mpicoll._launch.startup import is_under_launcher
 from mpicoll.data.fingerprint import table_fingerprint, tables_of
 from mpicoll.data.node import role_of
 from mpicoll.data.plan import Plan
@@ -22,6 +22,7 @@ from mpicoll.errors import name_ranks
 Facts = Mapping[str, Any]
 
 _MOST_VARIANTS = 4
+_SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 
 
 def require_same(everyone: Sequence[Facts], name: str, remedy: str) -> None:
@@ -51,8 +52,9 @@ def _ranks_in_job() -> int:
     mpi = sys.modules.get("mpi4py.MPI")
     if mpi is not None and mpi.Is_initialized() and not mpi.Is_finalized():
         return int(mpi.COMM_WORLD.size)
-    variable = startup._several_processes(os.environ)
-    return int(os.environ[variable]) if variable else 1
+    names = _SIZE_VARIABLES if is_under_launcher(os.environ) else ()
+    sizes = (os.environ.get(name, "") for name in names)
+    return next((int(size) for size in sizes if size.isdecimal()), 1)
 
 
 class Indexed:

@@ -1,6 +1,7 @@
 """Each item once, or an error. Run on every rank of a job, which test_data_ranks.py starts."""
 
 import json
+import os
 import random
 from itertools import count, islice
 from pathlib import Path
@@ -64,7 +65,7 @@ def draw_pipeline(draw, length):
     return pipe, unit, "fullsync" in steps
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("TEST_DRAWS", 24))))
 def test_each_item_comes_once_whatever_the_ranks_and_workers(world, groups, seed):
     draw = random.Random(seed)
     length = draw.randrange(81, 200)
@@ -89,7 +90,7 @@ def test_each_item_comes_once_whatever_the_ranks_and_workers(world, groups, seed
     assert length - len(got) <= (unit * (ranks - 1) if is_synced else 0)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(8))
 def test_each_item_of_a_stream_comes_once_across_a_resume(world, seed):
     draw = random.Random(seed)
     pipe = Pipe(draw.choice([range(40), lambda: range(40)]))

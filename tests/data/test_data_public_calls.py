@@ -20,21 +20,23 @@ def is_own(node):
     return isinstance(node.value, ast.Name) and node.value.id == "self"
 
 
+HOOKS = {name for kind in (mpicoll.Group, mpicoll.Work) for name in dir(kind)}
+DEFINED = OF_PYTHON | {
+    getattr(node, "attr", None) or getattr(node, "name", None) or getattr(node, "id", None)
+    for source in SOURCES
+    for node in nodes(source)
+    if isinstance(node, ast.FunctionDef) or isinstance(getattr(node, "ctx", None), ast.Store)
+}
+
+
 def private_uses(source):
     """Imports from below Group, and private names of other objects that could be a group's."""
-    hooks = {name for kind in (mpicoll.Group, mpicoll.Work) for name in dir(kind)}
-    defined = OF_PYTHON | {
-        getattr(node, "attr", None) or getattr(node, "name", None) or getattr(node, "id", None)
-        for text in SOURCES
-        for node in nodes(text)
-        if isinstance(node, ast.FunctionDef) or isinstance(getattr(node, "ctx", None), ast.Store)
-    }
     for node in nodes(source):
         if isinstance(node, ast.ImportFrom) and node.module.startswith(BELOW_GROUP):
             yield node.module
         elif isinstance(node, ast.Attribute) and not is_own(node):
             is_private = node.attr.startswith("_") and not node.attr.endswith("__")
-            if is_private and (node.attr in hooks or node.attr not in defined):
+            if is_private and (node.attr in HOOKS or node.attr not in DEFINED):
                 yield node.attr
 
 

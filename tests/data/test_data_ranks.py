@@ -173,14 +173,20 @@ def test_dispatch_warns_of_a_wait_but_not_of_a_pause():
         with Loader(Pipe(read).dispatch(), group=world) as loader:
             items = iter(loader)
             assert next(items) == world.rank
+            def note(record):
+                warnings.append(record.getMessage())
+                if "for rank 0 to deal an item" in warnings[-1]:
+                    announce("resumed")
+            warnings = []
+            logging.getLogger("mpicoll").addFilter(note)
             world.barrier()
             time.sleep(1.5)
             world.barrier()
-            logging.getLogger("mpicoll").addFilter(lambda _: announce("resumed") or True)
+            assert not warnings, warnings
+            world.barrier()
             assert len(list(items)) == 9
     """
-    job = faults.check(source, ranks=2)
-    assert "recv" not in job.stderr and "for rank 0 to deal an item" in job.stderr, job
+    faults.check(source, ranks=2)
 
 
 def test_rank_0_waits_at_its_close_for_a_rank_that_is_slow_but_moving():
