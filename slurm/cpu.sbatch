@@ -27,8 +27,5 @@ set -eo pipefail
 # module load openmpi
 # source ~/venv/bin/activate
 
-# Where tasks are not confined, each rank's BLAS would start a thread for every core of the node.
-export OMP_NUM_THREADS=${OMP_NUM_THREADS:-${SLURM_CPUS_PER_TASK:-1}}
-
 # This is srun, with a rank for each task and the --mpi= plugin that fits the loaded MPI.
 exec "${PYTHON:-python3}" -m mpicoll run "$@"

@@ -41,8 +41,5 @@ set -eo pipefail
 # Without this, NCCL's errors do not give their cause.
 export NCCL_DEBUG=${NCCL_DEBUG:-WARN}
 
-# Where tasks are not confined, each rank's BLAS would start a thread for every core of the node.
-export OMP_NUM_THREADS=${OMP_NUM_THREADS:-${SLURM_CPUS_PER_TASK:-1}}
-
 # This is srun, with a rank for each task and the --mpi= plugin that fits the loaded MPI.
 exec "${PYTHON:-python3}" -m mpicoll run "$@"

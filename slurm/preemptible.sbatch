@@ -37,9 +37,6 @@ set -eo pipefail
 # module load openmpi
 # source ~/venv/bin/activate
 
-# Where tasks are not confined, each rank's BLAS would start a thread for every core of the node.
-export OMP_NUM_THREADS=${OMP_NUM_THREADS:-${SLURM_CPUS_PER_TASK:-1}}
-
 # When Slurm ends the job, this shell gets SIGTERM too. It stays until the ranks have saved.
 trap : TERM
 

@@ -89,10 +89,11 @@ def own_module(name: str) -> list[str]:
 def run_ranks(python_args: Sequence[str], ranks: int, *, launcher_args: Sequence[str] = ()) -> int:
     """Run this Python with `python_args` on `ranks` ranks, and return the job's exit status.
 
-    The job shares this process's standard streams and receives its signals. Raises
+    It is for our own programs, which have no threads or workers, and so keep the launcher's
+    binding. The job shares this process's standard streams and receives its signals. Raises
     MpiNotFoundError when there is no MPI library or no launcher for it.
     """
-    return run_job(plan_job(python_args, ranks, launcher_args=launcher_args))
+    return run_job(plan_job(python_args, ranks, launcher_args=launcher_args, shares_cores=False))
 
 
 def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 import sys
 from pathlib import Path
 
@@ -34,7 +35,7 @@ def _trace(options: argparse.Namespace) -> int:
             raise TraceError(f"{output} is the name of a rank's own file. Choose another with -o")
         for note in trace.notes:
             print(f"mpicoll: warning: {note}", file=sys.stderr)
-        print(summarise(trace))
+        _show(summarise(trace))
         try:
             with output.open("w", encoding="ascii") as file:
                 write_perfetto(trace, file)
@@ -45,5 +46,14 @@ def _trace(options: argparse.Namespace) -> int:
     except TraceError as error:
         print(f"mpicoll: error: {error}", file=sys.stderr)
         return 1
-    print(f"\nOpen {output} at https://ui.perfetto.dev")
+    _show(f"\nOpen {output} at https://ui.perfetto.dev")
     return 0
+
+
+def _show(text: str) -> None:
+    """Names may hold what the terminal's encoding lacks, and `head` may have stopped reading."""
+    encoding = sys.stdout.encoding or "utf-8"
+    try:
+        print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

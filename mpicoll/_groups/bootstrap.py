@@ -18,10 +18,10 @@ from mpicoll._engine.inner import Inner, Program
 from mpicoll._engine.link import Lane, Link
 from mpicoll._faults.members import Roster
 from mpicoll._groups import segment
+from mpicoll._groups.roll_call import RollCall
 from mpicoll._launch.processes import this_process
 from mpicoll.errors import (
     CollectiveError,
-    CollectiveTimeout,
     MismatchError,
     TransportFailure,
     Unavailable,
@@ -91,16 +91,13 @@ def drive(
 
 def build(comm: MPI.Intracomm, name: str, transport: str, timeout: float | None) -> Footing:
     context = name_call("set-up", name)
+    roll_call = RollCall(comm, timeout)
     try:
-        if footing := drive(_build(comm, context, transport), timeout):
+        if footing := drive(_build(comm, context, transport, roll_call), None, roll_call.is_over):
             return footing
     except TransportFailure as failure:
         raise CollectiveError(f"{context}: {failure}.") from None
-    raise CollectiveTimeout(
-        f"{context}: not every rank arrived within {timeout:g} s. All of them have to call init or "
-        "from_mpi, in the same order.",
-        (rank for rank in range(comm.size) if rank != comm.rank),
-    )
+    raise roll_call.error(context)
 
 
 def build_comm(parent: Footing, members: Sequence[int]) -> Program[MPI.Intracomm]:
@@ -189,13 +186,17 @@ def _footing_on(
     return Footing(link, control, public, _engine_on(link, control), roster, transports)
 
 
-def _build(parent: MPI.Intracomm, context: str, transport: str) -> Program[Footing]:
+def _build(
+    parent: MPI.Intracomm, context: str, transport: str, roll_call: RollCall
+) -> Program[Footing]:
     comm = yield from _copy(parent)
     roster = Roster(comm.rank, _ranks_in(MPI.COMM_WORLD, comm), {}, ())
     footing = yield from _footing_on(comm, roster, frozenset())
     with _freed_on_failure(footing):
-        offers = yield from Inner(footing.engine).allgather_objects((transport, this_process()))
-        asked, processes = zip(*offers, strict=True)
+        offer = transport, this_process(), roll_call.sent()
+        offers = yield from Inner(footing.engine).allgather_objects(offer)
+        asked, processes, sent = zip(*offers, strict=True)
+        yield from roll_call.clear(sent)
         against_mpi = [rank for rank, wish in enumerate(asked) if wish in ("shm", "nccl")]
         if "mpi" in asked and against_mpi:
             raise MismatchError(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Literal
 
@@ -11,9 +10,11 @@ from mpicoll._calls import names
 from mpicoll._engine import _native
 from mpicoll._engine.call import Kind
 from mpicoll._gpu.device import DeviceChoice, NoGpu
+from mpicoll._groups.child_group import ChildGroup
+from mpicoll._launch import lineage, resilience
 from mpicoll._launch.startup import start_mpi
 from mpicoll._settings import DEFAULT, Default
-from mpicoll.errors import CollectiveError, GroupClosedError, shorten
+from mpicoll.errors import CollectiveError, shorten
 from mpicoll.group import Group
 
 if TYPE_CHECKING:
@@ -24,7 +25,6 @@ if TYPE_CHECKING:
 TransportName = Literal["auto", "shm", "mpi", "nccl"]
 ExceptionPolicy = Literal["abort", "leave"]
 
-_rank_process: int | None = None
 _rank_device: DeviceChoice | None = None  # the world's
 _world_options: dict[str, object] = {}
 
@@ -39,7 +39,7 @@ def init(
     """The group of all ranks, starting MPI if need be. With no launcher it has one rank.
 
     While that group is usable, a later call returns it again. Once it is closed or broken, a call
-    on all ranks builds a fresh one.
+    on all ranks builds a fresh one. In a forked or `multiprocessing` child it is closed.
 
     Args:
         timeout: Seconds that any call may take; None for no limit. Default: MPICOLL_TIMEOUT, else
@@ -52,9 +52,14 @@ def init(
             scripts. "leave" takes only this rank out, and is the default when interactive.
     """
     global _world_options
-    options = _Options(timeout, transport, device, on_exception)
     world: Group | None = names.find(names.WORLD)
-    if world is not None and world._is_usable():
+    is_usable = world is not None and world._is_usable()
+    if not is_usable and lineage.is_child():
+        world = world or ChildGroup(names.WORLD)
+        names.register(world)
+        return world
+    options = _Options(timeout, transport, device, on_exception)
+    if world is not None and is_usable:
         given = {
             "timeout": (timeout is not DEFAULT, options.timeout, world.timeout),
             "transport": (transport is not DEFAULT, options.transport, world.transport),
@@ -90,9 +95,11 @@ def from_mpi(
     The name, by default the communicator's, shows in messages. A name that is given and not
     taken also serves `get_group`. The options are those of `init`.
     """
-    options = _Options(timeout, transport, device, on_exception)
     if name is not None:
         names.checked(name)
+    if lineage.is_child():
+        return ChildGroup(name or "unnamed")
+    options = _Options(timeout, transport, device, on_exception)
     if comm is None:
         raise TypeError("comm must be an mpi4py intracommunicator; got None")
     group = _new_group(comm, name, options)
@@ -153,15 +160,9 @@ class _Options:
 
 
 def _new_group(comm: MPI.Intracomm | None, name: str | None, options: _Options) -> MpiGroup:
-    global _rank_process, _rank_device
+    global _rank_device
     _native.check_entry(None)
-    if _rank_process not in (None, os.getpid()):
-        raise GroupClosedError(
-            "this process is a fork of an MPI rank, and cannot use MPI. Return the data to the "
-            "parent and make the call there."
-        )
-    started_here = start_mpi()
-    _rank_process = os.getpid()
+    started_here = start_mpi(options.timeout)
     # These import mpi4py.MPI, which starts MPI.
     from mpi4py import MPI
 
@@ -180,6 +181,8 @@ def _new_group(comm: MPI.Intracomm | None, name: str | None, options: _Options) 
     name = name or comm.Get_name() or "unnamed"
     departures.take_charge(options.on_exception, finalize=started_here)
     footing = bootstrap.build(MPI.Intracomm(comm), name, options.transport, options.timeout)
+    if comm.size == MPI.COMM_WORLD.size:
+        resilience.report_return()
     choice = DeviceChoice(options.device, footing.roster.local_rank)
     if is_world:
         _rank_device = choice

@@ -15,8 +15,10 @@ from typing import Any, NoReturn
 
 from mpi4py import MPI
 
-# Launchers drop output that they have not forwarded by the time of an abort.
-_FORWARDING_SECONDS = 0.2
+from mpicoll._launch.output import FORWARDING_SECONDS
+from mpicoll._launch.output import flush_output as flush_output
+from mpicoll._launch.resilience import is_resilient
+
 _ABORT_SECONDS = 3
 
 
@@ -26,12 +28,6 @@ def _ipython() -> Any:
 
 def is_interactive() -> bool:
     return hasattr(sys, "ps1") or bool(sys.flags.interactive) or _ipython() is not None
-
-
-def flush_output() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        with suppress(AttributeError, OSError, ValueError):
-            stream.flush()
 
 
 def die_within(seconds: int) -> None:
@@ -44,7 +40,7 @@ def die_within(seconds: int) -> None:
 def end_job(delay: float = 0) -> NoReturn:
     flush_output()
     with suppress(KeyboardInterrupt):
-        time.sleep(delay + _FORWARDING_SECONDS)
+        time.sleep(delay + FORWARDING_SECONDS)
     die_within(_ABORT_SECONDS)
     MPI.COMM_WORLD.Abort(1)
     # MPICH may only ask its launcher to end the job, and return.
@@ -90,6 +86,13 @@ def before_finalize(action: Callable[[], None], *, then_finalize: bool) -> None:
             if then_finalize:
                 MPI.Finalize()
 
+    def leave_mpi_running() -> None:
+        run_once()
+        MPI.COMM_SELF.Delete_attr(key)
+        vars(MPI).update(Is_finalized=lambda: True, Finalize=lambda: None)
+
+    if is_resilient():  # MPI_Finalize would wait for the dead
+        vars(MPI).update(Finalize=leave_mpi_running)
     atexit.register(_LastHandler(at_exit))
 
 

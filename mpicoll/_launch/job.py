@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mpicoll import _settings as settings
-from mpicoll._launch import keeper, mpiexec, srun, supervisor
+from mpicoll._launch import keeper, mpiexec, sharing, srun, supervisor, variables
 from mpicoll._launch.mpiexec import LaunchCommand, MpiNotFoundError
 from mpicoll.errors import warn_once
 
@@ -27,6 +27,8 @@ _RESILIENCE_SETTINGS = {
     "I_MPI_SHM_CMA": "0",
     "OMPI_MCA_smsc": "^cma,knem,xpmem",
     "OMPI_MCA_btl_vader_single_copy_mechanism": "none",
+    # Over its shared memory, a death in mid-transfer stalls the survivors.
+    "I_MPI_FABRICS": "ofi",
     # Else Open MPI's launcher fails a job whose ranks skip MPI_Finalize. For versions 5 and 4.
     "PRTE_MCA_prte_allowed_exit_without_sync": "1",
     "OMPI_MCA_orte_allowed_exit_without_sync": "1",
@@ -73,26 +75,33 @@ def plan_job(
     launcher_args: Sequence[str] = (),
     env: Mapping[str, str] | None = None,
     resilient: bool = False,
+    wrapper: Sequence[str] = (),
+    shares_cores: bool = True,
 ) -> Plan:
     """Plan to run this Python with `python_args` on `ranks` ranks, starting from `env`.
+
+    `wrapper` is a command that each rank's Python runs under. Without `shares_cores`, binding and
+    threads are left to the launcher and the libraries.
 
     The plan's command can be started by any means, but a resilient one only by `run_job`.
     Raises MpiNotFoundError when there is no MPI library or no launcher for it.
     """
     if ranks < 1:
         raise ValueError(f"the number of ranks must be at least 1, got {ranks}")
-    env = dict(os.environ if env is None else env)
-    for name in (keeper.FOLDER_VARIABLE, keeper.LIFELINE_VARIABLE):
-        env.pop(name, None)  # of a job around this one
+    env = variables.for_a_new_job(os.environ if env is None else env)
     if settings.checked_choice(launcher, "launcher", LAUNCHERS) == "auto":
         launcher = choose_launcher(env)
 
-    folder, wrapper = None, []
+    if shares_cores:
+        share = sharing.share_cores(ranks, launcher, launcher_args, env)
+        env |= share.settings
+        launcher_args, wrapper = [*share.options, *launcher_args], [*share.wrapper, *wrapper]
+    folder = None
     if resilient:
         on_this_host = launcher != "srun" and not mpiexec.may_use_other_hosts(launcher_args, env)
         parent = tempfile.gettempdir() if on_this_host else Path.cwd()
         folder = Path(parent, f".mpicoll-{os.urandom(6).hex()}")
-        wrapper = supervisor.keeper_command(folder, ranks)
+        wrapper = [*wrapper, *supervisor.keeper_command(folder, ranks)]
         env = _RESILIENCE_SETTINGS | env | {"UCX_TLS": _without_single_copy(env.get("UCX_TLS", ""))}
     build = srun.launch_command if launcher == "srun" else mpiexec.launch_command
     command = build(python_args, ranks, launcher_args=launcher_args, env=env, wrapper=wrapper)

@@ -39,6 +39,13 @@ def report_left(world_ranks: Iterable[int]) -> None:
         _report(keeper.LEFT, rank)
 
 
+def report_return() -> None:
+    """This rank is in a group of all ranks again, so the job no longer goes on without it."""
+    for event in (keeper.LOST, keeper.LEFT) if is_resilient() else ():
+        entry = keeper.entry(os.environ[keeper.FOLDER_VARIABLE], event, keeper.own_rank())
+        entry.unlink(missing_ok=True)
+
+
 @contextmanager
 def starting_mpi() -> Iterator[None]:
     """MPI_Init waits for every rank, so the job has to end if one is gone before it returns."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 import shutil
@@ -11,8 +12,10 @@ from collections.abc import Mapping, Sequence
 
 from mpicoll._launch import mpiexec
 from mpicoll._launch.mpiexec import LaunchCommand, MpiLibrary, MpiNotFoundError
+from mpicoll._launch.variables import expand_counts, number
 
 _QUERY_SECONDS = 30
+_NETMOD = "MPIR_CVAR_CH4_NETMOD"
 
 
 def in_allocation(env: Mapping[str, str]) -> bool:
@@ -21,8 +24,22 @@ def in_allocation(env: Mapping[str, str]) -> bool:
 
 def allocated_tasks(env: Mapping[str, str]) -> int:
     """As many as a bare srun would start."""
-    per_node = _number(env, "SLURM_NTASKS_PER_NODE")
-    return _number(env, "SLURM_NTASKS", per_node * _number(env, "SLURM_JOB_NUM_NODES"))
+    per_node = number(env, "SLURM_NTASKS_PER_NODE")
+    return number(env, "SLURM_NTASKS", default=per_node * number(env, "SLURM_JOB_NUM_NODES"))
+
+
+def cpus_per_rank(ranks: int, launcher_args: Sequence[str], env: Mapping[str, str]) -> int | None:
+    """What each task is given, or else its share of a node. None if Slurm does not say."""
+    asked = re.findall(r"(?:^| )(?:-c ?|--cpus-per-task[= ])(\d+)", " ".join(launcher_args))
+    if asked:
+        return int(asked[-1])
+    per_task = number(env, "SRUN_CPUS_PER_TASK", "SLURM_CPUS_PER_TASK", default=0)
+    if not (cpus := _cpus_by_node(env)):
+        return per_task or None
+    if per_task:
+        return max(min(per_task, sum(cpus) // ranks), 1)
+    on_a_node = max(math.ceil(ranks / len(cpus)), min(number(env, "SLURM_NTASKS_PER_NODE"), ranks))
+    return max(min(cpus) // on_a_node, 1)
 
 
 def fitting_plugins(library: MpiLibrary) -> tuple[str, ...]:
@@ -70,16 +87,16 @@ def launch_command(
         options.insert(0, f"--mpi={choose_plugin(library, env)}")
     is_on_one_node = ranks == 1 or env.get("SLURM_JOB_NUM_NODES") == "1"
     if _may_overflow_pmi2(library) and not is_on_one_node:
-        defaults["MPIR_CVAR_CH4_NETMOD"] = "ofi"
+        defaults[_NETMOD] = "ofi"
 
     if in_allocation(env):
-        if ranks < _number(env, "SLURM_JOB_NUM_NODES"):
+        if ranks < number(env, "SLURM_JOB_NUM_NODES"):
             options.append(f"--nodes={ranks}")
         if ranks != allocated_tasks(env):
             environment.pop("SLURM_NTASKS_PER_NODE", None)
         if "SLURM_CPUS_PER_TASK" in env:  # Slurm 22.05 and 23.02 do not pass it on.
             defaults["SRUN_CPUS_PER_TASK"] = env["SLURM_CPUS_PER_TASK"]
-        if 0 < _allocated_cpus(env) < ranks * _number(env, "SLURM_CPUS_PER_TASK"):
+        if 0 < sum(_cpus_by_node(env)) < ranks * number(env, "SLURM_CPUS_PER_TASK"):
             options.append("--overcommit")
             defaults |= mpiexec.core_sharing_settings(library.vendor)
     if "SLURM_STEP_ID" in env:
@@ -92,6 +109,16 @@ def launch_command(
     program = mpiexec.hide_from_launcher([*wrapper, sys.executable, *python_args])
     argv = [_find_srun(env), *options, *launcher_args, *program]
     return LaunchCommand(argv, defaults | environment)
+
+
+def settings_of_a_task(env: Mapping[str, str]) -> dict[str, str]:
+    """What `launch_command` would have set, for a task of the user's own srun on several nodes."""
+    is_task = "HYDI_CONTROL_FD" not in env  # Hydra's daemons are tasks too
+    return (
+        {_NETMOD: env.get(_NETMOD, "ofi")}
+        if is_task and _may_overflow_pmi2(mpiexec.mpi_library())
+        else {}
+    )
 
 
 def terminate_ranks(env: Mapping[str, str]) -> bool:
@@ -142,11 +169,5 @@ def _ask(argv: list[str], env: Mapping[str, str]) -> str | None:
         return None
 
 
-def _number(env: Mapping[str, str], name: str, default: int = 1) -> int:
-    return int(env[name]) if env.get(name, "").isdecimal() else default
-
-
-def _allocated_cpus(env: Mapping[str, str]) -> int:
-    """Add up a list such as "64(x2),32"."""
-    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", env.get("SLURM_JOB_CPUS_PER_NODE", ""))
-    return sum(int(cpus) * int(nodes or 1) for cpus, nodes in runs)
+def _cpus_by_node(env: Mapping[str, str]) -> list[int]:
+    return expand_counts(env.get("SLURM_JOB_CPUS_PER_NODE", ""))

@@ -7,13 +7,13 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from mpicoll import _settings as settings
+from mpicoll._clock import awake
 from mpicoll._launch import keeper
 from mpicoll.errors import LaunchError, name_ranks
 
@@ -48,14 +48,14 @@ def status_folder(folder: Path) -> Iterator[None]:
 def supervise(launcher: subprocess.Popen[bytes], folder: Path, ranks: int) -> int:
     """Wait for the job, and return its exit status."""
     job = _Job(folder, ranks)
-    verdict = None
+    verdict, look_at = None, 0.0
     while launcher.poll() is None:
-        if verdict is None:
-            verdict = job.verdict()
+        if verdict is None and awake() >= look_at:
+            verdict, look_at = job.verdict(), awake() + _poll_seconds(ranks)
         if verdict is not None:
             shutil.rmtree(folder, ignore_errors=True)  # This dismisses the keepers.
         with suppress(subprocess.TimeoutExpired):
-            launcher.wait(_poll_seconds(ranks))
+            launcher.wait(_POLL_SECONDS)
     if verdict is None:  # The launcher ended it: on a signal, MPI_Abort or the loss of a keeper.
         return keeper.shell_status(launcher.returncode) or 1
     return verdict
@@ -84,21 +84,26 @@ class _Job:
         if not awaited:
             if lingering := lost - set(self._statuses):
                 _say(f"killing {name_ranks(lingering)}, which the job went on without")
+            if killed := {rank for rank, status in self._statuses.items() if status < 0} - excused:
+                _say(f"the job has failed, since no rank went on without {name_ranks(killed)}")
             return job_status(self._statuses, excused)
 
         obstacle = self._obstacle(awaited, events)
         if obstacle is None:
             self._stuck_since = None
         elif self._stuck_since is None:
-            self._stuck_since = time.monotonic()
-        elif time.monotonic() - self._stuck_since > self._patience:
+            self._stuck_since = awake()
+        elif awake() - self._stuck_since > self._patience:
             _say(f"ending the job: {obstacle}")
             return job_status(self._statuses, excused) or 1
         return None
 
     def _obstacle(self, awaited: set[int], events: dict[str, set[int]]) -> str | None:
         """Why the ranks that are left will never end by themselves."""
-        if self._statuses and (events[keeper.STARTING] - events[keeper.STARTED]) & awaited:
+        # Ranks that start MPI by importing mpi4py report nothing until they are through.
+        is_doomed = any(self._statuses.values()) and not events[keeper.STARTED]
+        is_starting = bool((events[keeper.STARTING] - events[keeper.STARTED]) & awaited)
+        if is_doomed or (self._statuses and is_starting):
             return f"{name_ranks(self._statuses)} ended before MPI had started"
         if self._statuses and awaited <= events[keeper.STOPPED]:
             return f"all have ended but {name_ranks(awaited)}, stopped by a signal"
@@ -123,13 +128,11 @@ class _Job:
 
 
 def job_status(statuses: dict[int, int], lost: set[int]) -> int:
-    """0 if a member finished and none failed. A negative status is a death by that signal."""
+    """0 if all finished but those that the others went on without. A negative status is a death
+    by that signal."""
     of_members = [status for rank, status in sorted(statuses.items()) if rank not in lost]
-    if failures := [status for status in of_members if status > 0]:
-        return failures[0]
-    if 0 in of_members:
-        return 0
-    return keeper.shell_status(of_members[0]) if of_members else 1
+    failures = sorted(filter(None, of_members), key=lambda status: status < 0)
+    return keeper.shell_status(failures[0]) if failures else int(not of_members)
 
 
 def _say(text: str) -> None:

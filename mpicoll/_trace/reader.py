@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -11,6 +12,9 @@ from typing import Any, NamedTuple
 
 from mpicoll._trace.writer import FORMAT, VERSION
 from mpicoll.errors import name_ranks
+
+_MOST_RANKS = 1 << 22
+_DAMAGE = ValueError, KeyError, TypeError, RecursionError
 
 
 class TraceError(Exception):
@@ -66,7 +70,7 @@ class Trace:
 
 def read_trace(folder: Path) -> Trace:
     """The latest run in the folder."""
-    if not folder.is_dir():
+    if not os.path.isdir(folder):
         raise TraceError(f"{folder} is not a folder. Name the one that MPICOLL_TRACE named")
     notes: list[str] = []
     found = [trace for path in sorted(folder.glob("rank-*.jsonl")) if (trace := _head(path, notes))]
@@ -98,21 +102,27 @@ def _lines(path: Path) -> Iterator[tuple[int, bytes]]:
         raise TraceError(f"cannot read {path}: {error.strerror}") from None
 
 
+def _whole(value: object, least: int = -(1 << 63), beyond: int = 1 << 63) -> int:
+    if type(value) is not int or not least <= value < beyond:
+        raise ValueError(value)
+    return value
+
+
 def _head(path: Path, notes: list[str]) -> RankTrace | None:
     try:
         header = json.loads(next(_lines(path))[1])
         if header["format"] != FORMAT:
             raise KeyError("format")
-        if header["version"] != VERSION:
+        if _whole(header["version"], 1) != VERSION:
             raise TraceError(
                 f"{path} has format version {header['version']}, and this mpicoll reads version "
                 f"{VERSION}. Upgrade mpicoll"
             )
-        rank, size, epoch, clock = (
-            int(header[k]) for k in ("rank", "size", "epoch_ns", "clock_ns")
-        )
+        size = _whole(header["size"], 1, _MOST_RANKS + 1)
+        rank = _whole(header["rank"], 0, size)
+        epoch, clock = _whole(header["epoch_ns"]), _whole(header["clock_ns"])
         return RankTrace(path, rank, size, str(header["host"]), epoch, clock)
-    except (StopIteration, ValueError, KeyError, TypeError, OverflowError):
+    except (StopIteration, *_DAMAGE):
         notes.append(f"{path.name} does not start as a trace does, and is left out")
         return None
 
@@ -121,11 +131,11 @@ def _read_calls(trace: RankTrace, notes: list[str]) -> None:
     groups: dict[int, TracedGroup] = {}
     pending: dict[int, TracedCall] = {}
     damaged, lines = [], _lines(trace.path)
-    line_number, _ = next(lines)
+    line_number, _ = next(lines, (0, b""))
     for line_number, line in lines:
         try:
             _read_event(json.loads(line), trace, groups, pending)
-        except (ValueError, KeyError, TypeError, OverflowError):
+        except _DAMAGE:
             damaged.append(line_number)
     if damaged == [line_number]:
         notes.append(f"{trace.path.name} is cut off in its last line")
@@ -139,13 +149,14 @@ def _read_event(
 ) -> None:
     match event:
         case ["begin", int(key), int(at), int(group), int() | None as number, str(name), str(text)]:
-            pending[key] = TracedCall(trace.rank, groups[group], number, name, text, at)
+            pending[key] = TracedCall(trace.rank, groups[group], number, name, text, _whole(at))
             trace.calls.append(pending[key])
         case ["end", int(key), int(at), str() | None as error]:
-            call = pending.pop(key)
-            call.end, call.error = at, error
+            call = pending[key]
+            call.end, call.error = _whole(at, call.begin), error
+            del pending[key]
         case ["group", int(key), str(name), list(members), int(nth)]:
-            groups[key] = TracedGroup(tuple(map(int, members)), nth, name)
+            groups[key] = TracedGroup(tuple(_whole(m, 0, trace.size) for m in members), nth, name)
         case _:
             raise ValueError(event)
 

@@ -37,7 +37,7 @@ def _by_operation(trace: Trace) -> str:
     failed: Counter[str] = Counter()
     for call in trace.calls:
         if call.end is not None:
-            times[call.name].append(max(call.end - call.begin, 0))
+            times[call.name].append(call.end - call.begin)
             failed[call.name] += call.error is not None
     rows = [
         (name, len(spent), failed[name], *(_duration(f(spent)) for f in (sum, median, max)))
@@ -54,7 +54,8 @@ def _waited_for(collectives: list[list[TracedCall]]) -> str:
         if len(calls) == len(calls[0].group.members) > 1:
             last = max(calls, key=lambda call: call.begin)
             times_last[last.rank] += 1
-            waited[last.rank] += sum(min(last.begin, c.end or last.begin) - c.begin for c in calls)
+            ends = (last.begin if c.end is None else min(c.end, last.begin) for c in calls)
+            waited[last.rank] += sum(ends) - sum(call.begin for call in calls)
     total = waited.total() or 1
     rows = [
         (f"rank {rank}", times_last[rank], _duration(spent), f"{spent / total:.0%}")

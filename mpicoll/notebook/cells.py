@@ -14,9 +14,9 @@ from concurrent.futures import Future
 from copy import copy
 from functools import partial
 from queue import SimpleQueue
-from time import monotonic
 from typing import Any
 
+from mpicoll._clock import awake
 from mpicoll._faults.cause import Cause
 from mpicoll.errors import logger, name_ranks, quote
 from mpicoll.notebook import engine
@@ -65,7 +65,7 @@ class _Supervision:
         self._asked: dict[int, tuple[Future[Any], bool]] = {}  # and whether that is the last
         self._news = threading.Event()
         self._failed_at = math.inf
-        self._tick_at = monotonic() + _TICK_SECONDS
+        self._tick_at = awake() + _TICK_SECONDS
 
     def run(self) -> None:
         cell = self._cell
@@ -74,10 +74,10 @@ class _Supervision:
             cell.replies[rank].add_done_callback(lambda _: self._news.set())
         cell.sent.set()
         while self.running:
-            self._news.wait(max(0, self._tick_at - monotonic()))
+            self._news.wait(max(0, self._tick_at - awake()))
             self._news.clear()
             self._connection.check()
-            now = monotonic()
+            now = awake()
             is_tick = now >= self._tick_at
             if is_tick:
                 self._tick_at = now + _TICK_SECONDS

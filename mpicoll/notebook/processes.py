@@ -20,8 +20,9 @@ from typing import IO, Any, TypeVar
 
 import zmq
 
-from mpicoll._launch import mpiexec, srun
-from mpicoll._launch.job import choose_launcher
+from mpicoll._clock import awake
+from mpicoll._launch import mpiexec
+from mpicoll._launch.job import plan_job
 from mpicoll.errors import LaunchError
 from mpicoll.notebook import keeper
 from mpicoll.notebook.reports import GREETING, Place
@@ -57,7 +58,7 @@ class Processes:
     def __init__(self, start_timeout: float) -> None:
         self.places: list[Place] = []  # by rank
         self.start_timeout = start_timeout
-        self._deadline = time.monotonic() + start_timeout
+        self._deadline = awake() + start_timeout
         self._keepers: dict[str, subprocess.Popen[bytes]] = {}
         self._logs: dict[str, IO[bytes]] = {}
 
@@ -79,16 +80,13 @@ class Processes:
         if not mpiexec.may_use_other_hosts(launcher_args, env):
             env = {**_ONE_HOST, **env}
         try:
-            build = (
-                srun.launch_command if choose_launcher(env) == "srun" else mpiexec.launch_command
-            )
-            command = build(
+            command = plan_job(
                 ["-c", program],
                 ranks,
                 launcher_args=launcher_args,
                 env=env,
                 wrapper=["/bin/sh", "-c", _WITNESS, "sh"],
-            )
+            ).command
         except mpiexec.MpiNotFoundError as error:
             raise LaunchError(str(error)) from None
         launcher = self._keep(_JOB, command.argv, command.env, stdin=subprocess.PIPE)
@@ -108,7 +106,7 @@ class Processes:
         while not (found := result()):
             if ending := self.ending():
                 raise LaunchError(f"the engines did not start: {ending}.{self.last_output()}")
-            if time.monotonic() > self._deadline:
+            if awake() > self._deadline:
                 raise LaunchError(
                     f"gave up waiting for {awaited} after {self.start_timeout:g} s. If it is only "
                     f"slow, raise start_timeout.{self.last_output()}"

@@ -5,6 +5,7 @@ import signal
 import textwrap
 from pathlib import Path
 
+import faults
 import pytest
 from faults import LAUNCHER_NOISE, ONE_NODE_AND_TWO
 from jobs import run_python, run_script, start_script
@@ -92,6 +93,7 @@ for size in (1, LARGE, *[1] * int(sys.argv[3]), LARGE):
         attempt(request.Test)
 survivors_comm = comm.Create_group(comm.Get_group().Incl(survivors))
 assert survivors_comm.allreduce(1) == len(survivors)
+resilience.report_left([victim])
 say("survived")
 announce("done", rank)
 wait_for("done", ranks=survivors)
@@ -148,7 +150,9 @@ def test_lost_ranks_are_killed_once_the_others_have_finished(run, ranks):
     ("statuses", "lost", "expected"),
     [
         ([0, 0], [], 0),
-        ([-9, 0, -11], [], 0),
+        ([-9, 0, -11], [0, 2], 0),
+        ([-9, 0, -11], [0], 139),
+        ([-9, 0, 7], [], 7),
         ([1, 0], [0], 0),
         ([-9, 0, 7], [0], 7),
         ([-9, -9], [], 137),
@@ -160,7 +164,7 @@ def test_status_of_the_job(statuses, lost, expected):
     assert job_status(dict(enumerate(statuses)), set(lost)) == expected
 
 
-@pytest.mark.parametrize(("fates", "expected"), [("kill 0 7", 7), ("kill kill kill", 137)])
+@pytest.mark.parametrize(("fates", "expected"), [("kill 0 7", 7), ("kill 0 0", 137)])
 def test_the_job_fails_unless_the_survivors_finish(run, fates, expected):
     job = run(
         """
@@ -195,15 +199,59 @@ def test_a_stopped_rank_that_nobody_gave_up_on_fails_the_job(run):
     assert "all have ended but rank 1" in job.stderr, job
 
 
-def test_a_death_before_mpi_has_started_ends_the_job():
-    job = run_script(
+def test_a_rank_that_came_back_into_the_world_counts_again():
+    job = faults.run(
         """
+        world = mpicoll.init()
+        if world.rank == 2:
+            world.close()
+        else:
+            with raises(PeerError):
+                world.barrier()
+            with world.shrink() as rest:
+                assert rest.allreduce(1) == 2
+        assert mpicoll.init().allreduce(1) == 3
+        if world.rank == 2:
+            die()
+        """,
+        ranks=3,
+        resilient=True,
+    )
+    assert job.returncode == 137 and "no rank went on without rank 2" in job.stderr, job
+
+
+def test_mpi_finalize_waits_for_no_dead_rank():
+    faults.check(
+        """
+        from mpi4py import MPI
+
+        world = mpicoll.init()
+        if world.rank == 1:
+            die()
+        with raises(PeerError):
+            world.barrier()
+        rest = world.shrink()
+        assert rest.allreduce(1) == 2
+        MPI.Finalize()
+        assert MPI.Is_finalized()
+        with raises(GroupClosedError):
+            rest.barrier()
+        """,
+        ranks=3,
+        lost=1,
+    )
+
+
+@pytest.mark.parametrize("start", ["mpicoll.init()", "from mpi4py import MPI"])
+def test_a_death_before_mpi_has_started_ends_the_job(start):
+    job = run_script(
+        f"""
         import mpicoll
         from mpicoll._launch import keeper
 
         if keeper.own_rank() == 1:
             raise SystemExit(5)
-        mpicoll.init()
+        {start}
         """,
         ranks=2,
         resilient=True,
@@ -248,7 +296,7 @@ def test_signals_reach_the_ranks_and_not_only_their_keepers():
         parent = Path(f"/proc/{running.rank_pid(2)}/stat").read_text().split()[3]
         os.kill(int(parent), signal.SIGTERM)
         job = running.wait()
-    assert job.returncode == 0 and job.stdout.count("got USR1") == 2, job
+    assert job.returncode == 137 and job.stdout.count("got USR1") == 2, job
     assert "rank 1 was killed by signal 9" in job.stderr, job
     assert "rank 2 was killed by signal 15" in job.stderr, job
 

@@ -55,6 +55,30 @@ def test_ranks_form_one_world_in_the_allocation(slurm, program, around, options,
     assert (job.returncode, job.stdout) == (0, f"{expected} [':', '-n']\n"), job
 
 
+@pytest.mark.parametrize("tasks", [1, 2])
+def test_a_second_program_in_one_step_runs_or_gets_the_remedy(slurm, program, tasks):
+    plugin = srun.fitting_plugins(mpiexec.mpi_library())[0]
+    script = program("import mpicoll\nprint(f'<{mpicoll.init().allreduce(1)}>')")
+    shell = ["sh", "-c", f"python {script} && python {script}"]
+    job = slurm.run(["srun", f"--ntasks={tasks}", f"--mpi={plugin}", *shell])
+    if tasks > 1 and plugin == "pmi2":
+        assert job.stdout.count("<2>") == 2 and job.stderr.count("srun or mpicoll run of") == 2, job
+    else:
+        assert job.returncode == 0 and job.stdout.count(f"<{tasks}>") == 2 * tasks, job
+
+
+def test_a_program_that_a_task_starts_is_a_world_of_one(slurm, program):
+    source = """if True:
+        import subprocess, sys, mpicoll
+        world = mpicoll.init()
+        if world.size > 1 and world.rank == 0:
+            subprocess.check_call([sys.executable, __file__])
+        print(f"<{world.allreduce(1)}>")
+    """
+    job = slurm.run([*SALLOC, *RUN, "-n", 2, program(source)])
+    assert (job.returncode, job.stdout.count("<1>"), job.stdout.count("<2>")) == (0, 1, 2), job
+
+
 def test_one_failing_task_ends_the_step(slurm, program):
     source = (
         "import os, time\nos._exit(7) if os.environ['SLURM_PROCID'] == '3' else time.sleep(600)"

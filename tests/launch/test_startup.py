@@ -157,3 +157,35 @@ def test_insisting_on_shared_memory_across_nodes_is_an_error():
         ranks=(1, 1),
     )
     assert job.stderr == "", job
+
+
+def test_a_launcher_that_is_not_mpis_is_refused_before_mpi_starts():
+    check(
+        """
+        os.environ.update(RANK="0", WORLD_SIZE="4")
+        with raises(LaunchError, "not MPI's", "mpicoll run -n 4"):
+            mpicoll.init()
+        os.environ.update(TORCHELASTIC_RUN_ID="none", SLURM_STEP_NUM_TASKS="1")
+        with raises(LaunchError, "torchrun", "mpicoll run -n 4"):
+            mpicoll.init()
+        assert "mpi4py.MPI" not in sys.modules
+        os.environ["WORLD_SIZE"] = "1"
+        assert mpicoll.init().size == 1
+        """,
+        ranks=None,
+    )
+
+
+def test_a_job_may_set_torchs_variables_and_mpi4py_keeps_its_ways():
+    check(
+        """
+        os.environ.update(RANK="0", WORLD_SIZE="2")
+        assert mpicoll.init().size == 2
+        from mpi4py import MPI
+
+        assert MPI.Is_thread_main() and MPI.Query_thread() == MPI.THREAD_MULTIPLE
+        with raises(MPI.Exception):
+            MPI.COMM_WORLD.send(0, 7)
+        """,
+        ranks=2,
+    )

@@ -1,4 +1,5 @@
 import json
+import random
 import re
 import shutil
 from collections import defaultdict
@@ -6,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from faults import check
+from jobs import run_python
 
 from mpicoll._cli import main
 
@@ -65,6 +67,56 @@ def test_damage_in_the_middle_is_named(folder, capsys):
     assert "2 damaged lines are left out, from line 4" in warnings and "allreduce 3 0" in text
 
 
+def test_a_call_that_ends_before_it_begins_is_damage(folder, capsys):
+    (file,) = folder.glob("rank-1.*")
+    file.write_text(file.read_text().replace('"end", 0, 5031000000', '"end", 0, 503100000'))
+    text, warnings = trace(folder, capsys)
+    assert "a damaged line is left out, from line 4" in warnings and "allreduce 2 0" in text
+
+
+ODD_VALUES = [
+    *(b"0", b"-1", b"7", b"-9000000000000000000", b"9000000000000000000", b"9" * 400, b"9" * 5000),
+    *(b"1.5", b"1e999", b"NaN", b"true", b"null", b"[]", b"[[0]]", b"{}", b"[" * 5000),
+    *(b'""', b'"\\ud800"', b'"\\u0000"', b'"\xff"', b'"end"', b'"begin"'),
+]
+
+
+def damaged(data, draw):
+    lines = data.splitlines(keepends=True)
+    kind = draw.randrange(6)
+    if kind == 0:
+        lines.insert(draw.randrange(len(lines)), draw.choice(lines))
+    elif kind == 1:
+        del lines[draw.randrange(len(lines))]
+    elif kind == 2:
+        at = draw.randrange(len(data))
+        return data[:at] + draw.randbytes(draw.randrange(2)) + data[at + 1 :]
+    else:
+        value = draw.choice(list(re.finditer(rb'\d+|"[^"]*"|null', data)))
+        return data[: value.start()] + draw.choice(ODD_VALUES) + data[value.end() :]
+    return b"".join(lines)
+
+
+def test_any_damage_gives_a_report_or_an_error_and_no_traceback(folder, capsys):
+    originals = {file: file.read_bytes() for file in sorted(folder.iterdir())}
+    for seed in range(500):
+        draw, files = random.Random(seed), dict(originals)
+        for file in draw.choices(list(files), k=draw.randint(1, 3)):
+            files[file] = damaged(files[file], draw)
+        for file, data in files.items():
+            file.write_bytes(data)
+        status = main(["trace", str(folder)])
+        if status == 0:
+            assert all(event["dur"] >= 0 for event in slices(folder)), seed
+        assert ("mpicoll: error:" in capsys.readouterr().err) == (status == 1), seed
+
+
+def test_a_reader_that_has_gone_costs_only_the_summary(folder):
+    source = "import os, sys; r, w = os.pipe(); os.close(r); os.dup2(w, 1); import mpicoll._cli; "
+    job = run_python(["-c", f"{source}sys.exit(mpicoll._cli.main())", "trace", folder])
+    assert (job.returncode, job.stderr) == (0, "") and slices(folder), job
+
+
 def test_an_earlier_run_in_the_same_folder_is_left_out(folder, capsys):
     for file in list(folder.iterdir()):
         earlier = file.read_text().replace('"epoch_ns": 1796', '"epoch_ns": 1795')
@@ -105,6 +157,7 @@ def test_a_job_that_loses_a_rank_leaves_every_call(ranks, tmp_path, capsys):
         with raises(CollectiveError):
             world.broadcast(np.ones(2))
         assert [call.call for call in world.history()][:2] == ["split", "allreduce"]
+        world.shrink()
         """,
         ranks=ranks,
         lost=1,

@@ -100,6 +100,7 @@ def _examine(facts: dict[str, Any], failure: Finding | None) -> list[Finding]:
             found.append(Finding("launcher", OK, "matches the library"))
     if "ranks" in facts:
         found += findings.of_hosts(facts["ranks"], facts["host_transport"])
+        found.append(findings.of_blas_threads(facts["ranks"]))
         found.append(findings.of_placement(facts["placement"]))
     if "gpus" in facts:
         found += findings.of_gpus(facts["gpus"], facts.get("gpu_transport"))

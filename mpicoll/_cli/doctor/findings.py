@@ -47,8 +47,12 @@ def count(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
+def _nodes(ranks: list[Facts]) -> list[tuple[Facts, list[int]]]:
+    return [(ranks[members[0]], members) for members in _by(ranks, lambda r: r["node"]).values()]
+
+
 def of_hosts(ranks: list[Facts], transport: Facts) -> Iterator[Finding]:
-    nodes = [(ranks[members[0]], members) for members in _by(ranks, lambda r: r["node"]).values()]
+    nodes = _nodes(ranks)
     places = _listed([f"{node['host']} has {name_ranks(members)}" for node, members in nodes])
     detail = f"{count(len(ranks), 'rank')} on {count(len(nodes), 'node')}: {places}"
     if crowded := [node["host"] for node, members in nodes if len(members) > node["node_cores"]]:
@@ -71,6 +75,23 @@ def of_hosts(ranks: list[Facts], transport: Facts) -> Iterator[Finding]:
 
     yield _shared_memory(nodes)
     yield _transport("host arrays", "NumPy arrays and CPU tensors", transport)
+
+
+def of_blas_threads(ranks: list[Facts]) -> Finding:
+    for node, members in _nodes(ranks):
+        threads, cores = sum(ranks[rank]["blas_threads"] for rank in members), node["node_cores"]
+        if threads > max(cores, len(members)):
+            detail = (
+                f"{node['host']} is oversubscribed: its ranks start {threads} threads of BLAS on "
+                f"{count(cores, 'core')}, so NumPy is slow"
+            )
+            fix = (
+                f"Set OMP_NUM_THREADS={max(cores // len(members), 1)}, and unset "
+                "OPENBLAS_NUM_THREADS and MKL_NUM_THREADS; or unset all three, and use mpicoll run"
+            )
+            return Finding("BLAS threads", WARNING, detail, fix)
+    each = _by(ranks, lambda r: f"{count(r['blas_threads'], 'thread')} a rank")
+    return Finding("BLAS threads", OK, _variants(each))
 
 
 def of_placement(placement: Facts) -> Finding:

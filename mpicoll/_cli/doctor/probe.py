@@ -21,7 +21,7 @@ import numpy as np
 
 import mpicoll
 from mpicoll import _settings as settings
-from mpicoll._launch import mpiexec
+from mpicoll._launch import cores, mpiexec
 from mpicoll._launch.startup import start_mpi
 from mpicoll.errors import quote
 
@@ -87,13 +87,14 @@ def _host_facts(world: mpicoll.Group) -> dict[str, Any]:
         free = space.f_bavail * space.f_frsize
     levels = {getattr(MPI, f"THREAD_{name}"): name for name in _THREAD_LEVELS}
     with world.split_by_node() as node:
-        cores = set().union(*node.allgather_object(os.sched_getaffinity(0)))
+        cpus = set().union(*node.allgather_object(os.sched_getaffinity(0)))
         first_on_node = node.world_ranks[0]
     return {
         "rank": world.rank,
         "host": platform.node(),
         "node": first_on_node,
-        "node_cores": len(cores),
+        "node_cores": cores.within_quota(len(cpus)),
+        "blas_threads": cores.blas_threads(os.environ),
         "thread_level": levels[MPI.Query_thread()],
         "versions": {
             "Python": platform.python_version(),
