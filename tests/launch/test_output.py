@@ -8,24 +8,26 @@ from jobs import start_script
 pytestmark = pytest.mark.each_mpi
 
 PROGRAM = """
-import ctypes, sys
+import ctypes, os, sys, time
 import mpicoll
-from faults import announce, wait_for
+from faults import wait_for
 
 sys.stdout.reconfigure(line_buffering=False)
 world = mpicoll.init()
 if world.rank == 0:
     print("a whole line")
-    announce("printed", 0)
     ctypes.PyDLL(None).sleep(600)  # with the GIL
 if world.rank == 1:
+    # A file, since Open MPI's launcher holds an unfinished line back until the end.
+    os.dup2(os.open(sys.argv[1], os.O_WRONLY), 1)
     print("half a line", end="")
     sys.stdout.buffer.write(b"some bytes")
     ctypes.CDLL(None).printf(b"from C")
-    announce("printed", 1)
     while True:
         sum(range(1000))
-wait_for("printed", ranks=[0, 1])
+while not all(text in open(sys.argv[1]).read() for text in ("half a line", "some bytes", "from C")):
+    time.sleep(0.01)
+print("all have left")
 wait_for("seen")
 raise KeyError
 """
@@ -34,9 +36,10 @@ raise KeyError
 @pytest.mark.parametrize("ending", ["exception", "signal"])
 def test_it_arrives_while_the_ranks_compute(ending, tmp_path):
     env = {"PYTHONUNBUFFERED": None, "TEST_EVENTS": tmp_path}
-    with start_script(PROGRAM, ranks=3, env=env) as running:
-        for text in ("a whole line", "half a line", "some bytes", "from C"):
-            running.wait_for_output(text)
+    (file := tmp_path / "output").touch()
+    with start_script(PROGRAM, file, ranks=3, env=env) as running:
+        running.wait_for_output("a whole line")
+        running.wait_for_output("all have left")
         if ending == "signal":
             running.signal(signal.SIGTERM)
         else:

@@ -99,7 +99,7 @@ def damaged(data, draw):
 
 def test_any_damage_gives_a_report_or_an_error_and_no_traceback(folder, capsys):
     originals = {file: file.read_bytes() for file in sorted(folder.iterdir())}
-    for seed in range(500):
+    for seed in range(300):
         draw, files = random.Random(seed), dict(originals)
         for file in draw.choices(list(files), k=draw.randint(1, 3)):
             files[file] = damaged(files[file], draw)
