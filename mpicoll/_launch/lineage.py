@@ -12,7 +12,7 @@ import sys
 from mpicoll._launch import forks, processes, variables
 from mpicoll.errors import LaunchError
 
-_has_claimed = False
+_has_claimed = _has_left = False
 
 
 def is_child() -> bool:
@@ -52,12 +52,14 @@ def rank_ancestors() -> list[int]:
 
 def leave_the_job() -> None:
     """Makes this a process that no launcher started."""
+    global _has_left
     is_same_process = os.environ.get(variables.CLAIM, "").startswith(f"{os.getpid()} ")
     if is_same_process and variables.place(os.environ).size > 1:
         raise LaunchError(
             "this rank started MPI and then replaced its program, and MPI cannot start twice. "
             "Call os.exec before mpicoll.init()."
         )
+    _has_left = True
     for name in variables.of_the_job(os.environ):
         del os.environ[name]
 
@@ -66,6 +68,8 @@ def claim() -> None:
     """Once MPI runs. Later programs find no way to the launcher, even with mpi4py alone."""
     global _has_claimed
     _has_claimed = True
+    if not (_has_left or variables.has_launcher(os.environ)):
+        return
     for name in [name for name in os.environ if name.startswith(variables.CONNECTION)]:
         del os.environ[name]
     os.environ[variables.CLAIM] = f"{os.getpid()} {variables.identity(os.environ)}"

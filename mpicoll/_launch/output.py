@@ -25,9 +25,13 @@ def flush_output() -> None:
 
 
 def _plain_streams() -> list[io.TextIOWrapper]:
-    """Not a stream of the program's own kind, which may not expect another thread."""
-    streams = (sys.stdout, sys.stderr, sys.__stdout__)
-    return [stream for stream in streams if type(stream) is io.TextIOWrapper]
+    """Not one that the program has put on top of something else, which may not expect threads."""
+    return [
+        stream
+        for stream in (sys.stdout, sys.stderr, sys.__stdout__)
+        if type(stream) is io.TextIOWrapper
+        and type(getattr(stream.buffer, "raw", stream.buffer)) is io.FileIO
+    ]
 
 
 def send_whole_lines() -> None:

@@ -94,5 +94,7 @@ def _end(place: variables.Place, complaint: str) -> None:
         )
         output.flush_output()
         time.sleep(output.FORWARDING_SECONDS)
+        if "PMI_FD" in os.environ:  # as MPI_Abort says it. Else srun waits for the missing rank
+            os.write(int(os.environ["PMI_FD"]), b"cmd=abort exitcode=1\n")
     finally:
         os._exit(1)

@@ -67,6 +67,24 @@ def test_a_second_program_in_one_step_runs_or_gets_the_remedy(slurm, program, ta
         assert job.returncode == 0 and job.stdout.count(f"<{tasks}>") == 2 * tasks, job
 
 
+def test_a_task_that_never_comes_ends_the_users_own_srun(slurm, program):
+    source = """if True:
+        import os, time, mpicoll
+        if os.environ["SLURM_PROCID"] == "1":
+            print("still loading")
+            open("printed", "w").close()
+            time.sleep(600)
+        while not os.path.exists("printed"):
+            time.sleep(0.01)
+        mpicoll.init(timeout=1)
+    """
+    plugin = srun.fitting_plugins(mpiexec.mpi_library())[0]
+    command = ["srun", "--nodes=1", "--ntasks=2", f"--mpi={plugin}", "python", program(source)]
+    job = slurm.run(command, env={"PYTHONUNBUFFERED": None})
+    assert job.returncode != 0 and "rank 1 did not arrive" in job.stderr, job
+    assert "still loading" in job.stdout, job
+
+
 def test_a_program_that_a_task_starts_is_a_world_of_one(slurm, program):
     source = """if True:
         import subprocess, sys, mpicoll
