@@ -3,25 +3,35 @@
 from __future__ import annotations
 
 import os
+import secrets
 import sys
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mpicoll import MismatchError
 from mpicoll._launch.startup import is_under_launcher
 from mpicoll.data.fingerprint import table_fingerprint, tables_of
 from mpicoll.data.node import role_of
+from mpicoll.data.peers import Peers
 from mpicoll.data.plan import Plan
-from mpicoll.data.sources import is_indexable
-from mpicoll.data.stages import Pipe
-from mpicoll.data.state import Place, digest
+from mpicoll.data.state import (
+    ELASTIC,
+    VERSION,
+    Identity,
+    Place,
+    digest,
+    index_digest,
+    lambdas_digest,
+    sources_digest,
+)
 from mpicoll.data.trail import REMEDY
 from mpicoll.errors import name_ranks
 
 Facts = Mapping[str, Any]
 
 _MOST_VARIANTS = 4
+_BEFORE_SHARD = "what comes before shard()"
 _SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 
 
@@ -57,10 +67,106 @@ def _ranks_in_job() -> int:
     return next((int(size) for size in sizes if size.isdecimal()), 1)
 
 
-class Indexed:
-    """Describes the sources that the ranks split by index, without loading an item."""
+class Agreement:
+    """All ranks make it together. It has the seed, and the plan and identity that suit them all."""
 
-    NAME = "what comes before shard()"
+    def __init__(self, plan: Plan, peers: Peers, seed: int | None) -> None:
+        self.plan, self._peers = plan, peers
+        stages, is_dealt = plan.topology.stages, plan.dealt is not None
+        compared = sum(number in plan.rank_shards for number in plan.witnessed)
+        everyone = peers.exchange(
+            {
+                "pipeline": f"{len(plan.fullsyncs)} fullsync, {int(is_dealt)} dispatch, "
+                f"{compared} shard of a stream",
+                "workers": plan.shares if plan.rank_shards or is_dealt else 1,
+                "seed": seed,
+                "drawn": secrets.randbits(53),  # exact in any reader of JSON
+                "sources": sources_digest(plan.sources(range(len(stages)))),
+                "index": index_digest(plan.counted_sources),
+                "head": self._head_length(),
+                "unsplit": _unsplit_digest(plan),
+            }
+        )
+        require_same(everyone, "pipeline", "Build the same pipeline on every rank")
+        require_same(everyone, "workers", "Pass the same number on every rank")
+        require_same(everyone, "seed", "Pass the same seed: the loader varies it by rank itself")
+        self.seed: int = everyone[0]["drawn"] if seed is None else seed
+        self.heads = [facts["head"] for facts in everyone]
+        unsplit = {facts["unsplit"] for facts in everyone}
+        self._is_repeated = len(unsplit) == 1 and None not in unsplit
+        index = (ELASTIC if plan.indexing.is_elastic else "") + self._of_all(everyone, "index")
+        if None in self.heads:  # all ranks have to resume in the same way
+            self.plan, index = plan.but(may_count=False), ""
+        self._indexed = _Indexed(self.plan)
+        self.identity = Identity(
+            plan.ranks,
+            None if plan.is_lockstep else plan.rank,
+            plan.workers,
+            [stage.describe() for stage in stages],
+            digest([facts["sources"] for facts in everyone]),
+            lambdas_digest(stages),
+            index,
+        )
+
+    def _head_length(self) -> int | None:
+        plan = self.plan
+        if not plan.is_counted:
+            return None
+        return plan.indexing.head_length(plan.rank, plan.ranks) if plan.counted_sources else 0
+
+    def _of_all(self, everyone: Sequence[Facts], name: str) -> str:
+        """Where any ranks can go on with an epoch, rank 0's sources stand for all."""
+        speakers = everyone[:1] if self.plan.indexing.is_elastic else everyone
+        return digest([facts[name] for facts in speakers])
+
+    def start(self, place: Place, is_loaded: bool) -> tuple[Place, list[Place]]:
+        """This rank's place, and those of the ranks that have not finished the epoch to run."""
+        comparison = self._peers.last_comparison
+        everyone = self._peers.exchange(
+            {
+                "place": place,
+                "loaded": is_loaded,
+                "head": self._head_length(),
+                "sources": sources_digest(self.plan.counted_sources),
+                "put off": comparison is not None and comparison.is_put_off,
+                _BEFORE_SHARD: self._indexed.describe(),
+            }
+        )
+        self.heads = [facts["head"] for facts in everyone]
+        if comparison is not None and any(facts["put off"] for facts in everyone):
+            comparison.make_up()
+        active = _active_places(everyone, self.plan)
+        if active[0].order != VERSION:
+            return place, active
+        self._refuse_repeats()
+        require_same(everyone, _BEFORE_SHARD, f"They differ in items or order, {REMEDY}")
+        if self.plan.is_counted:
+            # A source may have changed since the loader was made, and nothing is replayed.
+            seen = {"sources": list(bytes.fromhex(self._of_all(everyone, "sources")))}
+            if any(p.seen != seen and not p.is_start_of(p.epoch) for p in active):
+                raise ValueError(
+                    "a source differs in length or items from when the state was saved. The data "
+                    "has changed; start a new epoch with set_epoch"
+                )
+            place = place._replace(seen=seen)
+        return place, active
+
+    def _refuse_repeats(self) -> None:
+        plan = self.plan
+        if self._is_repeated:
+            raise ValueError(
+                f"all {plan.ranks} ranks have the same source, and each would get all its items. "
+                "Put shard() after it; or shard(across='workers'), if that is what you want"
+            )
+        if plan.joins_copies:
+            raise ValueError(
+                f"each of {plan.workers} workers would read a whole source, and join it with its "
+                "own part of another. Put shard() or dispatch() after every source"
+            )
+
+
+class _Indexed:
+    """Describes the sources that the ranks split by index, without loading an item."""
 
     def __init__(self, plan: Plan) -> None:
         shards = (plan.rank_shards & plan.indexing.members) - plan.in_reader
@@ -78,34 +184,17 @@ class Indexed:
         ]
         return f"{lengths or 'no'} items by index, with checksum {digest([self._steps, checksums])}"
 
-    @classmethod
-    def require_same(cls, everyone: Sequence[Facts]) -> None:
-        require_same(everyone, cls.NAME, f"They differ in items or order, {REMEDY}")
 
-
-def repeated(pipes: Iterable[Pipe]) -> str | None:
-    """The same on ranks that are sure to read the same items from these sources."""
-    tables = [tables_of(pipe.source) if is_indexable(pipe.source) else {} for pipe in pipes]
+def _unsplit_digest(plan: Plan) -> str | None:
+    """The same on ranks that are sure to read the same items, and do not split them."""
+    pipes = plan.unsplit_sources if plan.ranks > 1 and plan.is_counted else []
+    tables = [tables_of(pipe.source) for pipe in pipes]
     if not tables or not all(tables):
         return None
     return digest([[table_fingerprint(table) for table in found.values()] for found in tables])
 
 
-def refuse_repeats(plan: Plan, is_repeated: bool) -> None:
-    if is_repeated:
-        raise ValueError(
-            f"all {plan.ranks} ranks have the same source, and each would get all its items. Put "
-            "shard() after it; or shard(across='workers'), if that is what you want"
-        )
-    if plan.joins_copies:
-        raise ValueError(
-            f"each of {plan.workers} workers would read a whole source, and join it with its own "
-            "part of another. Put shard() or dispatch() after every source"
-        )
-
-
-def common_start(everyone: Sequence[Facts], plan: Plan) -> list[Place]:
-    """The places of the ranks that have not finished the epoch in which the loop starts."""
+def _active_places(everyone: Sequence[Facts], plan: Plan) -> list[Place]:
     places: list[Place] = [facts["place"] for facts in everyone]
     everyone = [{**facts, **facts["place"]._asdict()} for facts in everyone]
     remedy = "Start each epoch on every rank, and load states that were saved together"

@@ -89,7 +89,7 @@ class Epoch:
                 self._raise_readers_error,
                 self._pool.watch if plan.outlets else None,
                 is_fresh=place.is_start_of(place.epoch),
-                has_data=plan.is_counted and plan.has_indexed_data,
+                has_data=min((len(pipe.source) for pipe in plan.counted_sources), default=0) > 0,
             )
         return self._runner.start(None, self._unread, self._note, number, inputs)
 
@@ -135,7 +135,8 @@ class Epoch:
 
     def seen(self, position: int) -> dict[str, list[int]]:
         """For a state: a count of the items that reached each split, and their checksum."""
-        if position == self._place.position or (self._plan.ranks > 1 and self._plan.is_lockstep):
+        is_shared = self._plan.ranks > 1 and self._plan.is_lockstep
+        if position == self._place.position or is_shared or not self._trails:
             return self._agreed
         marks = (
             (n, count, self._trails[n].at(count)) for n, count in self._counts(position).items()

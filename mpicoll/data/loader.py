@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import secrets
 import sys
 import weakref
 from collections.abc import Generator, Iterator, Mapping, Sequence
@@ -12,28 +11,12 @@ from typing import Any, TextIO
 
 from mpicoll import ErrorSwallowing, Group, Managed
 from mpicoll._settings import checked_count
-from mpicoll.data.agreement import (
-    Indexed,
-    common_start,
-    refuse_repeats,
-    repeated,
-    require_group,
-    require_same,
-)
+from mpicoll.data.agreement import Agreement, require_group
 from mpicoll.data.epoch import Epoch
 from mpicoll.data.peers import Peers
 from mpicoll.data.plan import Plan
 from mpicoll.data.stages import Stage
-from mpicoll.data.state import (
-    ELASTIC,
-    VERSION,
-    Identity,
-    Place,
-    digest,
-    index_digest,
-    lambdas_digest,
-    sources_digest,
-)
+from mpicoll.data.state import VERSION, Place
 from mpicoll.data.topology import Topology
 from mpicoll.errors import logger
 
@@ -69,73 +52,25 @@ class Loader:
             raise ValueError(f"seed must be below 2**64; got {seed}")
         self._prefetch = checked_count(prefetch, "prefetch")
         rank, ranks = (0, 1) if group is None else (group.rank, group.size)
-        self._plan = Plan(Topology(pipe), rank, ranks, workers)
+        plan = Plan(Topology(pipe), rank, ranks, workers)
         if group is None:
-            require_group(self._plan)
+            require_group(plan)
         self._is_loaded = self._is_begun = self._is_closed = False
         self._current: Epoch | None = None
         self._peers = Peers(group)
         self._if_dropped = weakref.finalize(self, self._peers.retire)
-        self._introduce(seed)
+        self._agreement = Agreement(plan, self._peers, seed)
+        self._plan, self._identity = self._agreement.plan, self._agreement.identity
+        self._place, self._position = Place(self._agreement.seed, 0), 0
         self._peers.connect(self._plan)
         for warning in self._plan.warnings() if rank == 0 else ():
             logger.warning("mpicoll: Loader: %s", warning)
-
-    def _introduce(self, seed: int | None) -> None:
-        plan = self._plan
-        stages, is_dealt = plan.topology.stages, plan.dealt is not None
-        is_elastic = plan.indexing.is_elastic
-        is_counted_here = plan.is_counted and not (is_dealt and plan.rank)
-        is_whole = plan.ranks > 1 and plan.is_counted
-        compared = sum(number in plan.rank_shards for number in plan.witnessed)
-        everyone = self._peers.exchange(
-            {
-                "pipeline": f"{len(plan.fullsyncs)} fullsync, {int(is_dealt)} dispatch, "
-                f"{compared} shard of a stream",
-                "workers": plan.shares if plan.rank_shards or is_dealt else 1,
-                "seed": seed,
-                "drawn": secrets.randbits(53),  # exact in any reader of JSON
-                "sources": sources_digest(plan.sources(range(len(stages)))),
-                "index": is_counted_here and index_digest(plan.sources(plan.indexing.members)),
-                "head": self._head_length(),
-                "whole": repeated(plan.unsplit_sources) if is_whole else None,
-            }
-        )
-        require_same(everyone, "pipeline", "Build the same pipeline on every rank")
-        require_same(everyone, "workers", "Pass the same number on every rank")
-        require_same(everyone, "seed", "Pass the same seed: the loader varies it by rank itself")
-        wholes = {facts["whole"] for facts in everyone}
-        self._is_repeated = len(wholes) == 1 and None not in wholes
-        self._heads = [facts["head"] for facts in everyone]
-        indexes = [facts["index"] for facts in everyone]
-        index = ELASTIC + str(indexes[0]) if is_elastic else digest(indexes)
-        if None in self._heads:  # all ranks have to resume in the same way
-            self._plan, index = plan.but(may_count=False), ""
-        self._indexed = Indexed(self._plan)
-        self._identity = Identity(
-            plan.ranks,
-            None if plan.is_lockstep else plan.rank,
-            plan.workers,
-            [stage.describe() for stage in stages],
-            digest([facts["sources"] for facts in everyone]),
-            lambdas_digest(stages),
-            index,
-        )
-        self._place = Place(everyone[0]["drawn"] if seed is None else seed, 0)
-        self._position = 0
-
-    def _head_length(self) -> int | None:
-        plan = self._plan
-        if not plan.is_counted:
-            return None
-        is_dealt_to = plan.dealt is not None and plan.rank
-        return 0 if is_dealt_to else plan.indexing.head_length(plan.rank, plan.ranks)
 
     def __len__(self) -> int:
         """How many items this rank gets in a whole epoch. It involves no other rank."""
         plan = self._plan
         if plan.is_counted:
-            return plan.indexing.length(plan.rank, self._heads)
+            return plan.indexing.length(plan.rank, self._agreement.heads)
         if (length := plan.streamed_length()) is None:
             raise TypeError(
                 "this Loader has no len(). That needs an indexable source, and no filter, "
@@ -196,7 +131,7 @@ class Loader:
         self._check_open()
         self._stop()
         own = Place(self.seed, self.epoch + 1) if self._is_begun else self._place
-        active = self._agree_on_start(own)
+        own, active = self._agreement.start(own, self._is_loaded)
         is_empty = own.epoch != active[0].epoch  # this rank had finished it when it saved
         place = active[0]._replace(position=0, seen={}) if is_empty else own
         plan = self._plan if place.order == VERSION else self._plan.but(is_old=True)
@@ -211,26 +146,6 @@ class Loader:
         next(items)  # into its `try`, so that dropping it ends the workers
         return items
 
-    def _agree_on_start(self, place: Place) -> list[Place]:
-        comparison = self._peers.last_comparison
-        everyone = self._peers.exchange(
-            {
-                "place": place,
-                "loaded": self._is_loaded,
-                "head": self._head_length(),
-                "left": comparison is not None and comparison.is_put_off,
-                Indexed.NAME: self._indexed.describe(),
-            }
-        )
-        self._heads = [facts["head"] for facts in everyone]
-        if comparison is not None and any(facts["left"] for facts in everyone):
-            comparison.make_up()
-        active = common_start(everyone, self._plan)
-        if active[0].order == VERSION:
-            refuse_repeats(self._plan, self._is_repeated)
-            Indexed.require_same(everyone)
-        return active
-
     def _deliver(self, epoch: Epoch, place: Place, is_empty: bool) -> Generator[Any, None, None]:
         try:
             items = epoch.start(is_empty)
@@ -239,8 +154,6 @@ class Loader:
             wanted = 0 if is_empty else epoch.replayed
             missing = wanted - sum(1 for _ in islice(items, wanted))
             _check_current(epoch)
-            if self._plan.is_counted and place.order == VERSION and not is_empty:
-                missing = place.position - len(self)
             if missing > 0:
                 raise ValueError(
                     f"the state was saved after {place.position} items, but the epoch now has only "

@@ -136,10 +136,10 @@ class Plan:
         return list(self.sources(self._bare([self.topology.root], self._rank_splits)))
 
     @property
-    def has_indexed_data(self) -> bool:
-        """Whether no source that this rank reads by index is empty."""
-        members = self.indexing.members - (self.in_reader if self.rank else set())
-        return min((len(pipe.source) for pipe in self.sources(members)), default=0) > 0
+    def counted_sources(self) -> list[Pipe]:
+        """Those of a counted pipeline that this rank reads."""
+        is_read_here = self.is_counted and not (self.indexing.is_dealt and self.rank)
+        return list(self.sources(self.indexing.members)) if is_read_here else []
 
     def streamed_length(self) -> int | None:
         """This rank's items, where a pipeline that is not counted lets their number be known."""

@@ -47,6 +47,7 @@ class Place(NamedTuple):
     order: int = VERSION  # the version by which this epoch's items are ordered
     cuts: tuple[Cut, ...] = ()
     seen: dict[str, list[int]] = {}  # noqa: RUF012
+    """Checksums of what the epoch has read, which a later run has to read too."""
 
     def is_start_of(self, epoch: int) -> bool:
         return (self.epoch, self.position, self.cuts) == (epoch, 0, ())
@@ -207,7 +208,7 @@ def _cut(ranks: int, places: list[Place]) -> Place:
     first = min(places, key=lambda place: place.epoch)
     positions = tuple(p.position if p.epoch == first.epoch else _FINISHED for p in places)
     cuts = (*first.cuts, Cut(ranks, positions)) if any(positions) else first.cuts
-    return Place(first.seed, first.epoch, cuts=cuts)
+    return Place(first.seed, first.epoch, cuts=cuts, seen=first.seen)
 
 
 def _intact(state: Any) -> dict[str, Any]:

@@ -162,6 +162,17 @@ def test_data_that_has_shrunk_is_an_error():
         list(loader)
 
 
+def test_a_list_that_changed_after_its_loader_was_made_is_not_resumed():
+    data = list(range(10))
+    loader = Loader(Pipe(data).shuffle().shard())
+    data.append(10)
+    assert len(list(islice(loader, 4))) == 4
+    resumed = Loader(Pipe(data[:10]).shuffle().shard())
+    resumed.load_state_dict(loader.state_dict())
+    with pytest.raises(ValueError, match="The data has changed"):
+        iter(resumed)
+
+
 def test_setting_the_epoch_before_each_loop_keeps_a_loaded_place():
     expected, first, second = list(build()), build(), build()
     got = list(islice(first, 3))
