@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mpicoll import MismatchError
+from mpicoll._launch import variables
 from mpicoll._launch.startup import is_under_launcher
 from mpicoll.data.fingerprint import table_fingerprint, tables_of
 from mpicoll.data.node import role_of
@@ -32,7 +33,6 @@ Facts = Mapping[str, Any]
 
 _MOST_VARIANTS = 4
 _BEFORE_SHARD = "what comes before shard()"
-_SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 
 
 def require_same(everyone: Sequence[Facts], name: str, remedy: str) -> None:
@@ -62,9 +62,9 @@ def _ranks_in_job() -> int:
     mpi = sys.modules.get("mpi4py.MPI")
     if mpi is not None and mpi.Is_initialized() and not mpi.Is_finalized():
         return int(mpi.COMM_WORLD.size)
-    names = _SIZE_VARIABLES if is_under_launcher(os.environ) else ()
-    sizes = (os.environ.get(name, "") for name in names)
-    return next((int(size) for size in sizes if size.isdecimal()), 1)
+    if variables.TORCHRUN in os.environ:
+        return variables.number(os.environ, "WORLD_SIZE")
+    return variables.place(os.environ).size if is_under_launcher(os.environ) else 1
 
 
 class Agreement:

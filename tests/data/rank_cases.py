@@ -37,6 +37,12 @@ def folder(world, request):
     return path
 
 
+@pytest.fixture(autouse=True)
+def no_message_is_left_unread(caplog):
+    yield
+    assert [r.getMessage() for r in caplog.get_records("call") if r.levelname == "ERROR"] == []
+
+
 @pytest.fixture
 def impatient(monkeypatch):
     for module in (dealer, share):
