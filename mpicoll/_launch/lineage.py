@@ -12,6 +12,8 @@ import sys
 from mpicoll._launch import forks, processes, variables
 from mpicoll.errors import LaunchError
 
+_TRACE = "MPICOLL_TRACE"
+
 _has_claimed = _has_left = False
 
 
@@ -54,7 +56,8 @@ def leave_the_job() -> None:
     """Makes this a process that no launcher started."""
     global _has_left
     is_same_process = os.environ.get(variables.CLAIM, "").startswith(f"{os.getpid()} ")
-    if is_same_process and variables.place(os.environ).size > 1:
+    is_in_a_job = variables.place(os.environ).size > 1
+    if is_same_process and is_in_a_job:
         raise LaunchError(
             "this rank started MPI and then replaced its program, and MPI cannot start twice. "
             "Call os.exec before mpicoll.init()."
@@ -62,6 +65,10 @@ def leave_the_job() -> None:
     _has_left = True
     for name in variables.of_the_job(os.environ):
         del os.environ[name]
+    # Among the job's files, this one's would count as a later run.
+    folder = os.environ.get(_TRACE)
+    if folder and folder == processes.first_environment(os.getppid()).get(_TRACE) and is_in_a_job:
+        os.environ[_TRACE] = os.path.join(folder, f"program-{os.getpid()}")
 
 
 def claim() -> None:

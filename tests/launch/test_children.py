@@ -78,7 +78,7 @@ SIZE = "import mpicoll; print(mpicoll.init().allreduce(1))"
 
 
 @pytest.mark.parametrize("lost", [None, 0], ids=["plain", "resilient"])
-def test_a_program_that_a_rank_starts_is_a_world_of_one(lost):
+def test_a_program_that_a_rank_starts_is_a_world_of_one(lost, tmp_path):
     check(
         """
         import subprocess
@@ -99,7 +99,9 @@ def test_a_program_that_a_rank_starts_is_a_world_of_one(lost):
         SIZE,
         ranks=2,
         lost=lost,
+        env={"MPICOLL_TRACE": tmp_path},
     )
+    assert [len(list(tmp_path.glob(f"{where}rank-*"))) for where in ("", "program-*/")] == [2, 3]
 
 
 def test_a_rank_of_plain_mpi4py_starts_a_program_and_a_job(tmp_path):
@@ -134,6 +136,12 @@ def test_a_rank_may_be_wrapped_and_replace_its_program_before_init(tmp_path):
     shell = f"import os; os.execv('/bin/sh', ['sh', '-c', '{sys.executable} {script}; exit $?'])"
     job = run_job(["-c", shell], ranks=2)
     assert job.returncode == 0, job
+
+
+def test_a_rank_that_replaces_its_program_after_init_is_refused():
+    replace = "import os, sys; os.execv(sys.executable, [sys.executable, '-c', sys.argv[1]])"
+    job = run_job(["-c", f"import mpicoll; mpicoll.init(); {replace}", SIZE], ranks=2)
+    assert job.returncode != 0 and "MPI cannot start twice" in job.stderr, job
 
 
 def test_a_wrapper_that_closes_the_launchers_socket_never_makes_worlds_of_one():

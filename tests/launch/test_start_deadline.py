@@ -16,6 +16,11 @@ def test_mpis_start_ends_the_job_and_names_who_is_missing(ranks, resilient):
         """
         from mpicoll._launch import keeper
 
+        if keeper.own_rank() != 2:  # so that they reach MPI's start together
+            import mpi4py
+
+            mpi4py.rc.initialize = False
+            import mpi4py.MPI
         announce("up", keeper.own_rank())
         wait_for("up", ranks=range(3))
         if keeper.own_rank() == 2:
@@ -37,6 +42,7 @@ def test_a_set_up_blames_only_the_missing_and_leaves_no_message(ranks):
     check(
         """
         from mpi4py import MPI
+        import mpicoll._groups.mpi_group  # so that ranks take no time to get to their wait
 
         comm, rank = MPI.COMM_WORLD, MPI.COMM_WORLD.rank
         backwards = comm.Split(0, -rank)
@@ -73,6 +79,7 @@ def test_time_in_which_a_rank_was_stopped_does_not_count_in_its_set_up():
         """
         import subprocess
         from mpi4py import MPI
+        import mpicoll._groups.mpi_group  # so that ranks take no time to get to their wait
 
         def stop():
             pid = os.getpid()
