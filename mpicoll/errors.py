@@ -49,6 +49,10 @@ class Refusal(Exception):
         self.error = error
 
 
+class Withdrawn(Exception):
+    """Ends a receive that the program has let go of. Only its history shows it."""
+
+
 class TransportFailure(Exception):
     """MPI, NCCL or CUDA failed in mid-transfer. It breaks the group."""
 

@@ -43,6 +43,7 @@ from mpicoll._engine.call import (
     Source,
 )
 from mpicoll._engine.frameless import frameless
+from mpicoll._faults import repeats
 from mpicoll._faults.cause import Cause
 from mpicoll._launch.signals import stop_was_requested, warn_once_if_unwatched
 from mpicoll._trace.history import CallRecord
@@ -91,6 +92,9 @@ class Group(ABC):
     """What carries host arrays: "shm", or "mpi" if that carries any of them."""
     _milestone: int
     """How far this rank has got. After a shrink, the furthest that any survivor had."""
+    _is_ahead = False
+    """Whether a collective succeeded here but not on every survivor of a shrink, until level."""
+    _guard: object = None
     # Each takes the fields of a Call. The second starts it without waiting for any peer.
     _run: Callable[..., Any]
     _submit: Callable[..., Work]
@@ -242,8 +246,10 @@ class Group(ABC):
 
     def _make(self, recipe: Recipe) -> Group | None:
         group = self._derive(recipe)
-        if group is not None and recipe.name is not None:
-            names.register(group)
+        if group is not None:
+            repeats.pass_on(self, group)
+            if recipe.name is not None:
+                names.register(group)
         return group
 
     def shrink(self) -> Group:
@@ -251,8 +257,10 @@ class Group(ABC):
 
         Every survivor calls it, and all get the same members. A rank that the others went on
         without gets GroupClosedError. If this group still works, the call breaks it.
+
+        Survivors may be at different calls. If they then repeat those, all get MismatchError.
         """
-        successor = self._shrink()
+        successor: Group = repeats.shrink(self)
         names.hand_over(self, successor)
         return successor
 

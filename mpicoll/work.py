@@ -9,6 +9,7 @@ from mpicoll._engine import _native, progress
 from mpicoll._engine.call import Kind
 from mpicoll._engine.frameless import frameless
 from mpicoll._gpu.kinds import order_streams_after
+from mpicoll.errors import Withdrawn
 
 if TYPE_CHECKING:
     from typing_extensions import TypeVar
@@ -30,6 +31,7 @@ class Work(_native.Handle, Generic[T]):
         """The call's result, or its exception raised; the same each time.
 
         If `timeout` seconds pass first, raises plain `TimeoutError` and leaves the work pending.
+        A receive that is then dropped is withdrawn, and its message goes to the next one.
         """
         return self._take(timeout)  # type: ignore[no-any-return]
 
@@ -44,6 +46,7 @@ class Work(_native.Handle, Generic[T]):
         result: T = operation.result
         return self.wait() if operation.done else result
 
+    @frameless
     def exception(self, timeout: float | None = None) -> BaseException | None:
         """Waits as `wait` does, then returns the call's exception, or None if it succeeded."""
         return self._settle(timeout)
@@ -56,7 +59,17 @@ class Work(_native.Handle, Generic[T]):
         """Calls `callback(work)` when the call ends, on whichever thread ends it; or now."""
         if not callable(callback):
             raise TypeError(f"callback must be callable; got {callback!r}")
-        self._when_ended(lambda: callback(self))
+        self._operation.is_followed = True
+        self._operation.insist(True)
+        progress.promised.add(promise := object())
+
+        def keep_promise() -> None:
+            try:
+                callback(self)
+            finally:
+                progress.promised.discard(promise)
+
+        self._when_ended(keep_promise)
 
     def __repr__(self) -> str:
         state = "pending" if not self._has_ended() else "failed" if self._failure() else "done"
@@ -111,13 +124,18 @@ class RelayedWork(Work[T]):
             # Also by an exception, which the program then gets.
             self._reports &= not self._has_ended()
         if not has_ended:
-            raise TimeoutError(f"{self._operation.kind} is still pending after {timeout:g} s")
+            kind = self._operation.kind
+            del self  # else the traceback would keep a receive from being withdrawn
+            raise TimeoutError(f"{kind} is still pending after {timeout:g} s")
         return self._inner.exception()
 
     def _take(self, timeout: float | None, /) -> Any:
-        if (error := self._settle(timeout)) is not None:
-            raise error
-        return self._result()
+        try:
+            if (error := self._settle(timeout)) is not None:
+                raise error
+            return self._result()
+        finally:
+            del self
 
     def wait_stream(self) -> T:
         self._order_stream()
@@ -127,8 +145,8 @@ class RelayedWork(Work[T]):
             self._reports &= not self._inner._has_ended()
 
     def done(self) -> bool:
-        if not self._has_ended():
-            _native.poll_once()
+        if not self._has_ended() and self._operation.poll():
+            _native.poll_once()  # for any other call that it stands for
         return self._has_ended() and self._inner.done()
 
     def _has_ended(self) -> bool:
@@ -164,4 +182,4 @@ def wait_all(works: Iterable[Work[T]]) -> list[T]:
     return [work._take(None) for work in finished]
 
 
-_native.install(work_type=Work)
+_native.install(work_type=Work, withdrawn=Withdrawn)

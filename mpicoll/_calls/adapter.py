@@ -59,9 +59,11 @@ class _Task:
         self.has_begun = self.is_launched = self.is_over = False
 
     def enlist(self, operation: Operation, group: str) -> None:
+        is_timed_from_issue = operation.is_blocking or operation.kind is not Kind.RECV
         for work in self.works:
             work.call = name_call(str(operation.kind), group)
-            work.deadline = operation.timeout and operation.started + operation.timeout
+            work.timeout = operation.timeout
+            work.started = operation.started if is_timed_from_issue else None
             work.mark_ready()
             if operation.kind not in POINT_TO_POINT:
                 order.join(work)
@@ -132,7 +134,7 @@ class Adapter:
             return _Task(plan, (arrays,), agreement.lineage)
         # Each half has its own, since each is launched when its own peer is ready.
         outgoing = Arrays(self._router.choice)
-        plan = self._messenger.plan(call, arrays, outgoing)
+        plan = self._messenger.plan(operation, call, arrays, outgoing)
         return _Task(plan, (arrays, outgoing), self._lineage(call) if is_traced else None)
 
     def _refusal(self, operation: Operation, fault: Exception) -> Plan:

@@ -7,7 +7,6 @@ tried here before anything is written.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Final
 
 import numpy as np
 
@@ -16,12 +15,11 @@ from mpicoll._arrays.device_buffer import DeviceBuffer
 from mpicoll._calls.agreement import Agreement
 from mpicoll._calls.batches import Batch
 from mpicoll._calls.entries import Listing
+from mpicoll._engine._native import EXACT
 from mpicoll._engine.call import ALLREDUCE, Call
 from mpicoll._engine.inner import Program
 from mpicoll._gpu.step import Step
 from mpicoll.errors import Refusal
-
-EXACT: Final = 1024  # as in signature.h
 
 
 def flag_for(op: str | None, has_python_ints: bool) -> int:

@@ -11,7 +11,7 @@ from mpicoll._calls import exact, joining
 from mpicoll._calls.agreement import Agreement
 from mpicoll._calls.arguments import NUMPY, Arrays, Input, Output
 from mpicoll._calls.plan import Plan
-from mpicoll._engine._native import DEVICE, FAULTY, IN_PLACE, UNSIZED, Operation
+from mpicoll._engine._native import DEVICE, EXACT, FAULTY, IN_PLACE, UNSIZED, Operation
 from mpicoll._engine.call import (
     ALLGATHER,
     ALLTOALL,
@@ -61,7 +61,7 @@ def plan(agreement: Agreement, call: Call) -> Plan:
             met = yield from joining.agree(agreement, step, held)
         else:
             met = yield from agreement.agree(step, held)
-        if met & exact.EXACT:
+        if met & EXACT:
             yield from exact.check(agreement, step)
         try:
             if step.flags & UNSIZED:
@@ -87,7 +87,7 @@ def plan(agreement: Agreement, call: Call) -> Plan:
     if step.flags & FAULTY:
         return Plan(program)
     plain = Call(kind, step.source, step.target, step.op, step.root)
-    origin = Origin.PYTHON_INTS if step.flags & exact.EXACT else step.origin
+    origin = Origin.PYTHON_INTS if step.flags & EXACT else step.origin
     return Plan(program, plain, deliver, origin)
 
 

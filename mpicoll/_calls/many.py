@@ -19,7 +19,7 @@ from mpicoll._calls.batches import Batch
 from mpicoll._calls.entries import Listing
 from mpicoll._calls.fusion import BYTE, Bundle, bundles_of
 from mpicoll._calls.plan import Plan
-from mpicoll._engine._native import BUCKET_BYTES, DEVICE, FAULTY, HOST, UNSIZED, Operation
+from mpicoll._engine._native import BUCKET_BYTES, DEVICE, EXACT, FAULTY, HOST, UNSIZED, Operation
 from mpicoll._engine.call import ALLREDUCE, BROADCAST, Call, Kind, checked_rank
 from mpicoll._engine.inner import Program
 from mpicoll._gpu.step import Step
@@ -97,7 +97,7 @@ class _FusedCall:
             yield from self._share_listing()
             met = yield from self._agree(None)
         assert self.listing is not None
-        if met & exact.EXACT:
+        if met & EXACT:
             yield from exact.check_entries(self._agreement, self.listing, self._batch, self._op)
         on_host = self.listing.order
         if met & DEVICE:

@@ -55,7 +55,7 @@ class Messenger:
         self._to_self: dict[int, HostBuffer] = {}
         self._tag_pairs = (tag_count - tags.FIRST_PAYLOAD) // 2
 
-    def plan(self, call: Call, incoming: Arrays, outgoing: Arrays) -> Plan:
+    def plan(self, outer: Operation, call: Call, incoming: Arrays, outgoing: Arrays) -> Plan:
         kind, size, tag = call.kind, self._inner.size, checked_tag(call.tag)
         src = dst = out = x = None
         if kind not in (Kind.SEND, Kind.SEND_OBJECT) and call.src is not None:
@@ -87,6 +87,7 @@ class Messenger:
             receiving = plain._replace(x=None, dst=None, with_details=True)
             operation = held or self._inner.start(receiving, kind)
             if held is None:
+                outer.receive = operation
                 arrived = yield from self._inner.outcome(operation)
             if operation.envelope is not None:
                 sender, contents = operation.envelope

@@ -20,6 +20,7 @@ UNSIZED: int
 HOST: int
 DEVICE: int
 IN_PLACE: int
+EXACT: int
 QUESTION: int
 BARE_ANSWER: int
 ENGINE_TAGS: int
@@ -59,6 +60,8 @@ class Supervisor(Protocol):
         """For one that ended after a goodbye. Raises if it has to fail after all."""
     def refuse(self, kind: Kind, /) -> None:
         """Raises for a call on a halted engine."""
+    def break_for_threads(self) -> None:
+        """A collective is being issued while another thread is inside one."""
 
 class Tracer(Protocol):
     def begin(self, entry: Entry, /) -> int: ...
@@ -77,7 +80,14 @@ class Operation:
     thread: int
     is_blocking: bool
     is_inner: bool
-    waiters: int  # threads that wait for it now
+    # The rest of this paragraph is of nonblocking messages.
+    is_blocked: bool  # some thread waits for it with no limit of its own
+    is_followed: bool  # by a callback of the program's
+    has_lapsed: bool  # a receive's wait has timed out, and the program has not seen it end
+    asks: int  # waits and polls
+    waits: tuple[float, float]  # seconds of the waits that are over; and when one began, or 0
+    receive: Operation | None  # the inner operation by which its task receives
+
     task: Any
     met: int  # the flags of all ranks, at its last meeting
     lacks_memory: bool
@@ -87,6 +97,7 @@ class Operation:
     result: Any
     error: BaseException | None
     warned: bool
+    is_dropped: bool  # its handle, with the outcome unseen
     excused: type[BaseException] | None  # a failure that is not logged if nobody sees it
     @property
     def call(self) -> tuple[Any, ...]:
@@ -96,6 +107,8 @@ class Operation:
         """Of a message: peer (-1 for any), tag, a send's index or -1, matched, finished."""
     def wait(self, timeout: float | None, is_launch_enough: bool = False, /) -> bool: ...
     def poll(self) -> bool: ...
+    def insist(self, claims: bool, /) -> None:
+        """Starts a receive that was deferred. If it `claims`, one that lapsed is wanted again."""
     def add_callback(self, callback: Callable[[], object], /) -> bool:
         """False if it is done already."""
     def launch(self, result: Any, /) -> None:
@@ -126,6 +139,7 @@ class Engine:
     failure: int  # MPI's code, or below 0 for a lack of memory
     is_halted: bool
     is_forked: bool
+    is_dropped: bool
     interruption: BaseException | None  # that halted it, by cutting a wait short
     adapter: Adapter
     supervisor: Supervisor | None
@@ -152,12 +166,16 @@ class Engine:
     def halt(self) -> None:
         """Moves nothing more, and tells the node. Operations stay pending until each is ended."""
     def halt_if_idle(self) -> bool: ...
+    def drop(self, reference: object, /) -> None:
+        """The callback of a weak reference to its group."""
     def close(self) -> None:
         """Lets go of MPI, and of all memory but the history."""
     def pending(self) -> list[Operation]:
         """The collectives in order, then all others."""
     def ledger(self) -> list[tuple[int, int, int, int]]:
         """Peer, tag, and the messages sent there and received from there."""
+    def unreceived(self) -> list[tuple[int, int, int]]:
+        """Peer, tag, and the messages that have come from there and wait."""
     def counts(self, peer: int, tag: int, /) -> tuple[int, int]: ...
     def packets(self, peer: int | None, /) -> tuple[int, int]:
         """Those that were sent and received by MPI; with None, in all."""
@@ -211,6 +229,9 @@ def bind_mpi(
     """
 
 def unbind_mpi() -> None: ...
+def stage_receives() -> None:
+    """From now on MPI writes to no `out`, so a failed call's is the program's again at once."""
+
 def start_progress() -> None: ...
 def stop_progress() -> None: ...
 def serve_when_summoned() -> bool:
@@ -231,6 +252,7 @@ def check_entry(engine: Engine | None, /) -> None:
 def is_inside() -> bool:
     """Whether this thread is in a wait, so that the caller is a signal handler."""
 
+def is_in_callback() -> bool: ...
 def is_waiting() -> bool:
     """Whether any thread of the program waits for a call."""
 

@@ -22,15 +22,10 @@ from mpicoll.errors import logger, quote
 _held: dict[_native.Operation, None] = {}
 _due_callbacks: list[Callable[[], object]] = []
 _helper: threading.Thread | None = None
+# The program's done callbacks that have yet to return. Any of them may make calls.
+promised: set[object] = set()
 
 poll_until = _native.poll_until
-
-
-class _Callbacks(threading.local):
-    depth = 0  # of the done callbacks that this thread is in
-
-
-callbacks = _Callbacks()
 
 
 def is_interruption(error: BaseException) -> bool:
@@ -71,16 +66,12 @@ def _advance(may_call_mpi: bool) -> bool:
 
 
 def run_callback(callback: Callable[[], object]) -> None:
-    depth = callbacks.depth
     try:
-        callbacks.depth = depth + 1
         callback()
     except Exception as error:
         if is_interruption(error):
             raise
         logger.exception("mpicoll: a done callback raised")
-    finally:
-        callbacks.depth = depth
 
 
 def _run_callbacks() -> None:
@@ -131,6 +122,7 @@ def _forget_parent() -> None:
     global _helper
     _held.clear()
     _due_callbacks.clear()
+    promised.clear()
     _helper = None
 
 

@@ -35,6 +35,12 @@ class Cause(NamedTuple):
         remedy = "Look for a crash there, or a kill for lack of memory"
         return cls(f"{name_ranks(ranks)} died", remedy, tuple(sorted(ranks)))
 
+    @classmethod
+    def two_threads(cls, rank: int) -> Cause:
+        """The first thread's call fails too: on another rank it may have met the second's."""
+        deed = "issued collectives from two threads at once, which ranks may pair wrongly"
+        return cls.fault_of(rank, f"{deed}. Give each thread a group of its own, made with dup()")
+
     def is_fault_of(self, rank: int) -> bool:
         return self.ranks == (rank,) and not self.is_timeout
 

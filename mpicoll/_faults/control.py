@@ -14,6 +14,7 @@ from mpicoll._faults.farewell import Farewell, Order, Report, Tally
 from mpicoll._faults.goodbyes import Book, Goodbye, Goodbyes, Inquiry
 from mpicoll._faults.late_ranks import Informant, Whereabouts, held_up
 from mpicoll._faults.members import FEW_RANKS, Roster
+from mpicoll._faults.unreceived import Unreceived
 from mpicoll.errors import logger
 
 # The number of the collective in which the asker waits; 0 for a message.
@@ -36,8 +37,21 @@ class Transfer(NamedTuple):
     peer: int  # -1 for any source, until one matches
     tag: int
     place: int  # of a send, among those with its peer and tag; else -1
-    matched: int
+    matched: int  # of a send: unless it is known to wait for its receive
     finished: int
+
+
+def transfers_of(operation: Operation) -> list[Transfer]:
+    return list(map(Transfer._make, operation.transfers))
+
+
+class Probe(NamedTuple):
+    """Each rank on the path is stuck in a send to the next, and the last in one to the reader."""
+
+    path: tuple[int, ...]
+    first: Transfer
+    last: Transfer
+    is_certain: bool
 
 
 class Leftovers(NamedTuple):
@@ -62,6 +76,8 @@ class Control:
         self.goodbyes = self.news.known
         self.answers: dict[int, dict[int, Answer]] = {}  # by the question's number, then by rank
         self.lowest_asker: dict[int, int] = {}  # of the latest collective that was asked about
+        self.probes: dict[tuple[int, int], Probe] = {}  # the latest, by first and last rank
+        self._unreceived = Unreceived(informant.group, engine)
         self._farewell = Farewell(self.rank, self.size, engine.send)
         self._inbox: list[tuple[int, bytes]] = []
         # Records, but for the farewell's, and for bare answers, which a counted one follows.
@@ -89,6 +105,10 @@ class Control:
         for peer in self.present - self.roster.known_dead():
             self._send(peer, _QUESTION.pack(QUESTION, number))
 
+    def probe(self, peer: int, probe: Probe) -> None:
+        if peer not in self.goodbyes and peer not in self.roster.known_dead():
+            self._send(peer, pickle.dumps(probe))
+
     def _send(self, peer: int, record: bytes) -> None:
         self._sent += 1
         self.engine.send(peer, record)
@@ -107,6 +127,8 @@ class Control:
         own = Goodbye(self.rank, engine.completed, books, cause, manner, self.milestone)
         self.news.say(own, will_answer=will_answer)
         self.news.flush()
+        if cause is None:
+            self._unreceived.report(self.goodbyes.values(), with_arrived=True)
 
     def speak_up(self) -> None:
         """For a rank that has left, and cannot count on the farewell to come to its end."""
@@ -143,9 +165,13 @@ class Control:
             return False
         if isinstance(record, Answer):
             self.answers.get(record.number, {})[peer] = record
+        elif isinstance(record, Probe):
+            self.probes[record.path[0], peer] = record
         else:
             if isinstance(record, Goodbye):
                 self.engine.become_wary()
+                if self.news.own is not None and self.news.own.cause is None:
+                    self._unreceived.report([record])
             self.news.hear(peer, record)
             if isinstance(record, Goodbye) and record.rank in self._sent_blindly:
                 self._report_losses(record)

@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeVar
 from mpicoll._arrays.dtypes import Spec
 from mpicoll._arrays.values import IntegerTooLarge
 from mpicoll._engine.call import FROM_ROOT, FUSED, OF_ONE_ARRAY, TO_ROOT, Kind
+from mpicoll._faults import repeats
 from mpicoll.errors import MismatchError, PeerError, name_ranks, quote, shorten
 
 T = TypeVar("T")
@@ -118,8 +119,11 @@ def _diagnose_variants(context: str, makers: Mapping[Variant, list[int]]) -> Mis
         remedy = "Pass the same shape on every rank; only the v calls let axis 0 differ"
     else:
         remedy = f"Pass the same {' and '.join(differing)} on every rank"
+    headline = f"ranks differ in {' and '.join(differing)}"
+    if any(repeats.MARK in (variant.label or "") for variant in makers):
+        headline, remedy = repeats.HEADLINE, repeats.REMEDY
     shown = {variant: str(variant) for variant in leading_variants(makers)}
-    return _mismatch(f"{context}: ranks differ in {' and '.join(differing)}", makers, shown, remedy)
+    return _mismatch(f"{context}: {headline}", makers, shown, remedy)
 
 
 def leading_variants(makers: Mapping[T, list[int]]) -> list[T]:

@@ -10,6 +10,7 @@ outnumber those who are out but not known to be gone. The lowest rank breaks a t
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -21,6 +22,7 @@ class View(NamedTuple):
     milestone: int = 0
     needs_group: bool = False  # whether any rank lacks a working group of all the voters
     is_decided: bool = False
+    fewest_calls: float = math.inf  # collectives that succeeded on a voter
 
     def merged(self, other: View) -> View:
         return View(
@@ -29,6 +31,7 @@ class View(NamedTuple):
             self.dead | other.dead,
             max(self.milestone, other.milestone),
             self.needs_group or other.needs_group,
+            fewest_calls=min(self.fewest_calls, other.fewest_calls),
         )
 
     @classmethod

@@ -6,6 +6,7 @@ look at the group then finishes it.
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Callable
 from threading import Lock
@@ -17,8 +18,8 @@ from mpicoll._engine._native import Operation
 from mpicoll._engine.call import Kind
 from mpicoll._engine.inner import failure_of
 from mpicoll._faults.cause import REBUILD, RECOVER, Cause
-from mpicoll._faults.control import Control, Transfer
-from mpicoll._faults.watch import Watch
+from mpicoll._faults.control import Control, transfers_of
+from mpicoll._faults.watch import Watch, is_listening
 from mpicoll.errors import GroupClosedError, TransportFailure, name_call, quote
 
 EXITED = "exited"  # a manner of leaving, after which the rank only waits for the others
@@ -28,6 +29,10 @@ _POLLS_TO_CATCH_UP = 32
 _EXPLANATION_SECONDS = 0.5
 # A look at all pending operations takes at most this share of the time, however many they are.
 _WATCH_SHARE = 1 / 20
+
+
+def _is_forsaken(operation: Operation) -> bool:
+    return is_listening(operation) and operation.is_dropped
 
 
 class GroupState:
@@ -45,6 +50,7 @@ class GroupState:
         self._cause: Cause | None = None
         self._manner = ""  # in which this rank left, if the group did not break
         self._is_settled = False
+        self._first_vetoed = math.inf  # collective that ended, but had to fail after all
         self._watch_at = self._failed_at = 0.0
 
     @property
@@ -78,6 +84,11 @@ class GroupState:
         """Whether the group broke by this rank's doing."""
         return self.cause is not None and self.cause.is_fault_of(self.control.rank)
 
+    @property
+    def succeeded(self) -> int:
+        """The collectives that no break made fail."""
+        return int(min(self.engine.completed, self._first_vetoed - 1))
+
     def refuse(self, kind: Kind, /) -> None:
         if not self._is_settled and not self.engine.is_forked and not _native.is_inside():
             self.engine.inside(self.tend)
@@ -87,9 +98,16 @@ class GroupState:
     def tend(self) -> None:
         with self.lock:
             self.control.poll()
+            if self.engine.is_dropped and not self.engine.is_halted:
+                self._manner = self._manner or "dropped the group"
+                if all(o.is_inner or _is_forsaken(o) for o in self.engine.pending()):
+                    self._withdraw_receives()
+                self.engine.halt_if_idle()
             if self.engine.is_halted:
                 self._settle()
             elif (now := awake()) > self._watch_at and (pending := self.engine.pending()):
+                if self._watch.closing_at is not None:
+                    self._withdraw_receives()  # that a callback has made meanwhile
                 self._look_after(pending, now)
                 self._watch_at = now + min((awake() - now) / _WATCH_SHARE, 1.0)
 
@@ -115,9 +133,10 @@ class GroupState:
     def vet(self, operation: Operation, /) -> None:
         with self.lock:
             if cause := self._watch.departure(operation):
+                self._first_vetoed = min(self._first_vetoed, operation.number or math.inf)
                 self._break(cause)
                 raise self._error_for(operation, self.cause or cause)
-            for transfer in map(Transfer._make, operation.transfers):
+            for transfer in transfers_of(operation):
                 if transfer.place >= 0:
                     self.control.note_send(transfer.peer)
 
@@ -156,6 +175,9 @@ class GroupState:
             self._halt(cause)
         elif not self.engine.is_halted:
             self.engine.inside(self._locked_break, cause)
+
+    def break_for_threads(self) -> None:
+        self._locked_break(Cause.two_threads(self.control.rank))
 
     def _locked_break(self, cause: Cause) -> None:
         with self.lock:
@@ -211,23 +233,30 @@ class GroupState:
         return cause.error(name_call(str(operation.kind), self.group), self.control.rank)
 
     def close(self, manner: str) -> None:
-        """Waits for pending work."""
+        """Waits for pending work, but for receives that nothing has matched."""
         if not self.engine.is_halted:
             self.engine.inside(_native.poll_until, lambda: self.close_if_idle(manner), None)
 
     def close_if_idle(self, manner: str) -> bool:
         with self.lock:
             if not self.engine.is_halted:
-                self._manner, self._watch.is_closing = manner, True
+                self._manner = manner
+                if self._watch.closing_at is None:
+                    for _ in range(_POLLS_TO_CATCH_UP):  # a message may have come for them
+                        self.control.poll()
+                    self._withdraw_receives()
+                    self._watch.closing_at = awake()
                 self.engine.halt_if_idle()
             if self.engine.is_halted:
                 self._settle()
             return self._is_settled
 
-    def cancel_unmatched_receives(self) -> None:
-        """At exit, nobody is left to read them."""
-        with self.lock:
-            for operation in self.engine.pending():
-                context = name_call(str(operation.kind), self.group)
-                error = GroupClosedError(f"{context}: the rank exited before a message came.")
-                operation.withdraw(error)
+    def _withdraw_receives(self) -> None:
+        pending = [operation for operation in self.engine.pending() if not operation.number]
+        for operation in filter(is_listening, pending):
+            operation.excused = operation.excused or GroupClosedError
+            operation.insist(True)
+        for operation in pending:
+            context = name_call(str(operation.kind), self.group)
+            text = f"{context}: this rank {self._manner} before a message came."
+            operation.withdraw(GroupClosedError(text))

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 
 from mpicoll._clock import awake_at
 from mpicoll._engine._native import Operation
-from mpicoll._engine.call import POINT_TO_POINT
+from mpicoll._engine.call import POINT_TO_POINT, Kind
 from mpicoll._faults.cause import Cause
-from mpicoll._faults.control import Control, Transfer, invited_by
+from mpicoll._faults.control import Control, Transfer, invited_by, transfers_of
 from mpicoll._faults.late_ranks import Whereabouts, summarise
+from mpicoll._faults.send_cycles import SendCycles
 from mpicoll.errors import logger, name_call, name_ranks
 
 # How long ranks get to say where they are. Silence is not death: a rank may have no thread.
@@ -20,6 +21,11 @@ _ROLL_CALL_SECONDS = 0.75
 _STAGGER_SECONDS = 0.05
 # In a large group: how long a message waits before it asks whether its peer has left.
 _INQUIRY_SECONDS = 0.3
+
+# Far longer than a polling loop takes from making a receive to dropping the one before.
+_DEFERRAL_SECONDS = 0.1
+_CLAIM_SECONDS = 1.0
+_RECEIVES = frozenset({Kind.RECV, Kind.RECV_OBJECT, Kind.SENDRECV})
 
 # How long a call waits before, and between, looks at the processes of this node.
 _PULSE_SECONDS, _PULSE_SECONDS_PER_PROCESS = 0.1, 2e-3
@@ -37,12 +43,17 @@ def _age(operation: Operation, now: float) -> float:
     return now - awake_at(operation.started)
 
 
-def _transfers(operation: Operation) -> list[Transfer]:
-    return list(map(Transfer._make, operation.transfers))
+def is_listening(operation: Operation) -> bool:
+    """Whether it is a nonblocking call that has nothing left to do but receive."""
+    if operation.is_blocking or operation.is_inner:
+        return False
+    if operation.kind is Kind.SENDRECV and (transfers := transfers_of(operation)):
+        return all(transfer.finished for transfer in transfers if transfer.place >= 0)
+    return operation.kind in _RECEIVES and operation.kind is not Kind.SENDRECV
 
 
 def _awaited(operation: Operation) -> list[int]:
-    return [transfer.peer for transfer in _transfers(operation) if not transfer.finished]
+    return [transfer.peer for transfer in transfers_of(operation) if not transfer.finished]
 
 
 @dataclass
@@ -58,7 +69,9 @@ class Watch:
         self._group = group
         self._control = control
         self._warn_after = warn_after
-        self.is_closing = False  # so it waits for all that is pending
+        self.closing_at: float | None = None  # from when it waits for all that is pending
+        self._cycles = SendCycles(group, control)
+        self._stranded: dict[Operation, int] = {}  # listeners, with their asks when that was seen
         self._stagger = _STAGGER_SECONDS * math.log2(control.rank + 1)
         self._roll_call: _RollCall | None = None
         self._message_roll_call: _RollCall | None = None
@@ -88,7 +101,9 @@ class Watch:
         """The cause, if some pending operation can no longer finish. Warns of long waits."""
         messages = [operation for operation in pending if operation.kind in POINT_TO_POINT]
         self._inquire(messages, now)
+        self._claim_overdue(pending, now)
         cause = self._stranded_message(messages)
+        cause = cause or self._cycles.find(messages, now, self.closing_at is not None)
         for operation in messages:
             cause = cause or self._late_message(operation, messages, now)
         if cause is None and (head := pending[0]).number:
@@ -97,6 +112,23 @@ class Watch:
                 return cause if self._knows_who_left(now) else None
             cause = self._late_collective(head, next(overdue, None), now)
         return cause
+
+    def _waited(self, operation: Operation, now: float) -> float:
+        """What counts against its deadline."""
+        if not is_listening(operation):
+            return _age(operation, now)
+        before, since = operation.waits
+        since = awake_at(since) if since else self.closing_at or now
+        return before + now - since
+
+    def _claim_overdue(self, pending: list[Operation], now: float) -> None:
+        """A sender may be waiting for a receive that was deferred, or has a GPU's envelope."""
+        is_stuck = any(o.is_blocking and _age(o, now) > _CLAIM_SECONDS for o in pending)
+        for operation in pending:
+            is_receive = operation.kind in _RECEIVES and not operation.is_inner
+            if is_receive and _age(operation, now) > _DEFERRAL_SECONDS:
+                has_lapsed = is_stuck and operation.has_lapsed
+                operation.insist(has_lapsed and bool((operation.receive or operation).envelope))
 
     def _inquire(self, messages: list[Operation], now: float) -> None:
         control = self._control
@@ -152,19 +184,27 @@ class Watch:
         if not goodbyes:
             return None
         all_just_left = not any(goodbye.cause for goodbye in goodbyes.values())
-        found, is_waiting = None, self.is_closing or any(o.waiters for o in operations)
+        found, owners = None, {o.receive: o for o in operations if o.receive is not None}
         for operation in operations:
             cause = self.departure(operation)
             awaited = _awaited(operation)
             if cause is None and awaited and all(peer in goodbyes for peer in awaited):
                 return None  # its peers did their half before they left
-            # Until it waits for one, this rank may yet read what others sent, or send to itself.
-            if is_waiting or -1 not in awaited or not all_just_left:
+            if cause and (not all_just_left or self._is_wanted(owners.get(operation, operation))):
                 found = found or cause
         return found
 
+    def _is_wanted(self, operation: Operation) -> bool:
+        """A listener whose senders have left fails only if the program still asks for it."""
+        if not is_listening(operation) or operation.waits[1]:
+            return True
+        # One for any source may yet get a message from this rank itself.
+        if operation.is_followed and -1 not in _awaited(operation):
+            return True
+        return self._stranded.setdefault(operation, operation.asks) != operation.asks
+
     def _stranders(self, operation: Operation) -> list[int]:
-        return [peer for transfer in _transfers(operation) for peer in self._stranding(transfer)]
+        return [peer for transfer in transfers_of(operation) for peer in self._stranding(transfer)]
 
     def _stranding(self, transfer: Transfer) -> list[int]:
         control = self._control
@@ -179,7 +219,7 @@ class Watch:
         self, operation: Operation, messages: list[Operation], now: float
     ) -> Cause | None:
         """The cause, if a point-to-point call is past its deadline."""
-        waited = _age(operation, now)
+        waited = self._waited(operation, now)
         expired = operation.timeout is not None and waited > operation.timeout
         if not expired and (operation.warned or waited < self._warn_after):
             return None

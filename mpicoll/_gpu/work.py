@@ -30,7 +30,8 @@ class DeviceWork:
         self.stream: int | None = None  # where the transport's work went
         self.streams_of: dict[str, Any] = {}  # each library's current stream, at the call
         self.foreign_streams: set[int] = set()  # named by other libraries' arrays
-        self.deadline: float | None = None
+        self.timeout: float | None = None
+        self.started: float | None = None  # None for a receive that may stand for any time
         self.call = ""
         self.check: Callable[[], None] | None = None  # raises if the transport has failed
         self._unmarked: set[int] = set()

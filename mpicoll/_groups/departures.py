@@ -58,6 +58,8 @@ def take_charge(on_exception: str | None, *, finalize: bool) -> None:
         exits.before_finalize(_leave_all, then_finalize=finalize and not is_resilient())
         if MPI.COMM_WORLD.size > 1:
             exits.on_uncaught(_after_uncaught)
+        if is_resilient():
+            _native.stage_receives()
         os.register_at_fork(after_in_child=_disown_all)
     if on_exception is not None:
         _process.on_exception = on_exception
@@ -74,6 +76,9 @@ def open_groups() -> set[GroupState]:
 
 
 def join(member: Member) -> None:
+    for earlier in list(_process.members):
+        if earlier.state.engine.is_dropped and earlier.state.ended is None:
+            member.state.engine.inside(earlier.state.tend)
     member.state.engine.inside(_retire_finished)
     _process.members.append(member)
     lost_ranks.difference_update(member.footing.roster.world_ranks)
@@ -93,6 +98,7 @@ def close(member: Member, manner: str) -> None:
     if state.ended is not None and _native.is_inside():
         return  # from a signal handler, whose thread may hold the lock. The exit does the rest
     state.close(manner)
+    member.is_closed = True
     state.engine.inside(member.resign)
     state.engine.inside(_retire_finished)
 
@@ -146,8 +152,6 @@ def _leave_all() -> None:
     exits.flush_output()
     members = list(_process.members)
     try:
-        for member in members:
-            member.state.cancel_unmatched_receives()
         # Also before the goodbyes, which peers wait for, so that they have it when they exit.
         _resign_from([*members, *_process.unsettled])
         progress.poll_until(lambda: all([m.state.close_if_idle(EXITED) for m in members]), None)

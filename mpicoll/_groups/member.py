@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import weakref
 from collections.abc import Sequence
 from typing import TypeVar
 
@@ -30,8 +31,11 @@ _FINISH_SECONDS = 1.5
 class Member:
     """It is kept until every other member has said goodbye too."""
 
-    def __init__(self, state: GroupState, footing: Footing) -> None:
+    def __init__(self, group: object, state: GroupState, footing: Footing) -> None:
         self.state, self.control, self.footing = state, state.control, footing
+        self._group = weakref.ref(group, state.engine.drop)
+        self.is_closed = False
+        self._has_lent_comm = False
         self.has_successor = False
         self._has_stood = False  # in the election of a successor, if only to resign
         self._is_retired = False
@@ -52,6 +56,7 @@ class Member:
         if footing.public_comm is None:
             building = bootstrap.build_comm(footing, everyone)
             footing.public_comm = self._build("mpi_comm", everyone, building)
+        self._has_lent_comm = True
         return footing.public_comm
 
     def _build(self, call: str, members: Sequence[int], program: Program[T]) -> T:
@@ -80,7 +85,8 @@ class Member:
         state.engine.inside(state.give_up, cause)
         raise (state.cause or cause).error(name_call(call, state.group), self.control.rank)
 
-    def shrink(self) -> tuple[Footing, int]:
+    def shrink(self) -> tuple[Footing, int, bool]:
+        """The survivors' footing, their highest milestone, and whether this rank is ahead."""
         state, control = self.state, self.control
         if not state.engine.is_forked:
             _native.check_entry(state.engine)
@@ -99,10 +105,11 @@ class Member:
             """One that has said goodbye is alive, and may only have been waiting for another."""
             return late - control.goodbyes.keys()
 
-        arguments = state.group, state.timeout, control.milestone, overdue, self._departures
-        outcome = state.engine.inside(shrink.succeed, self.footing, *arguments)
+        own = View(milestone=control.milestone, fewest_calls=state.succeeded)
+        arguments = state.group, state.timeout, own, overdue, self._departures
+        footing, view = state.engine.inside(shrink.succeed, self.footing, *arguments)
         self.has_successor = True
-        return outcome
+        return footing, view.milestone, own.fewest_calls > view.fewest_calls
 
     def _departures(self) -> View:
         """Of the ranks that left before they heard of the break."""
@@ -138,5 +145,7 @@ class Member:
                 return None
             self._is_retired = True
         self.state.abort_transports()
+        if self._has_lent_comm and self.state.engine.is_dropped and not self.is_closed:
+            self.footing.public_comm = None  # another library may hold it, even by its handle
         self.footing.free(may_hold_messages=leftovers.messages, may_hold_records=leftovers.records)
         return leftovers

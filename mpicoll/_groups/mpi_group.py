@@ -41,7 +41,7 @@ class MpiGroup(EngineGroup):
 
             job = MPI.COMM_WORLD
             engine.trace_to(tracer_for(folder, job.rank, job.size, name, self.world_ranks))
-        self._member = Member(self._state, footing)
+        self._member = Member(self, self._state, footing)
         self._is_given_up = False  # by the program itself, and not only broken by a failure
         departures.join(self._member)
         for follow in on_creation:
@@ -86,12 +86,12 @@ class MpiGroup(EngineGroup):
 
     def _shrink(self) -> Group:
         try:
-            footing, milestone = self._member.shrink()
+            footing, milestone, is_ahead = self._member.shrink()
         except Expelled as error:
             departures.note_expulsion()
             raise GroupClosedError(str(error), error.ranks) from None
         successor = MpiGroup(footing, self.name, self.timeout, self._router.choice)
-        successor._milestone = milestone
+        successor._milestone, successor._is_ahead = milestone, is_ahead or self._is_ahead
         return successor
 
     def close(self) -> None:

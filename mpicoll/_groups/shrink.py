@@ -152,13 +152,13 @@ def succeed(
     old: Footing,
     name: str,
     timeout: float | None,
-    milestone: int,
+    own: View,
     overdue: Callable[[], set[int]],
     departures: Callable[[], View],
-) -> tuple[Footing, int]:
-    """The survivors' footing, and the highest of their milestones."""
+) -> tuple[Footing, View]:
+    """The survivors' footing, and how far they had got."""
     context = name_call("shrink", name)
-    voting = _Round(old.link, tags.ELECTION, old.roster, View(milestone=milestone))
+    voting = _Round(old.link, tags.ELECTION, old.roster, own)
     view = voting.decide(context, timeout, lambda: overdue() | old.roster.lost(), departures)
     while True:
         members, roster = voting.election.members, voting.roster
@@ -170,9 +170,8 @@ def succeed(
             )
         _record_losses(roster, view)
         lane = Lane(voting.link, members)
-        voting = _Round(
-            lane, tags.CONFIRMATION, roster.among(members), View(milestone=view.milestone), voting
-        )
+        carried = View(milestone=view.milestone, fewest_calls=view.fewest_calls)
+        voting = _Round(lane, tags.CONFIRMATION, roster.among(members), carried, voting)
         footing, started = None, awake()
         try:
             with suppress(TransportFailure):
@@ -186,7 +185,7 @@ def succeed(
         view = voting.decide(context, timeout, set(range(lane.size)).copy if has_expired else set)
         if footing is not None:
             if not view.out and not view.needs_group:
-                return footing, view.milestone
+                return footing, view
             footing.engine.close()
 
 

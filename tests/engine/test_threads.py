@@ -118,3 +118,51 @@ def test_a_held_call_that_one_thread_concludes_is_not_begun_again_by_another():
         """,
         ranks=2,
     )
+
+
+def test_two_threads_never_get_each_others_results():
+    check(
+        """
+        from concurrent.futures import ThreadPoolExecutor
+
+        world = mpicoll.init()
+        makers = [world.dup, lambda: mpicoll.RoundRobin([world.dup(), world.dup()])]
+        calls = [lambda g, x: g.allreduce(x), lambda g, x: g.iallreduce(x).wait()]
+        for make in makers:
+            for call in calls:
+                group = make()
+                if world.rank == 0:
+                    with ThreadPoolExecutor(1) as pool:
+                        first = pool.submit(call, group, 1)
+                        while not mpicoll._engine._native.is_waiting():
+                            time.sleep(0.01)
+                        with raises(GroupClosedError, "two threads", "dup()"):
+                            call(group, 100)
+                        assert isinstance(first.exception(), GroupClosedError)
+                world.barrier()
+                if world.rank == 1:
+                    with raises(CollectiveError, "two threads", ranks=[0]):
+                        call(group, 100)
+
+        # A call that has ended is not one that its thread is inside.
+        for group in (make() for make in makers):
+            with ThreadPoolExecutor(1) as pool:
+                for _ in range(30):
+                    work = group.iallreduce(1)
+                    follower = pool.submit(lambda: work.wait() + group.allreduce(2))
+                    assert (work.wait(), follower.result()) == (2, 6)
+
+        # One thread may wait for what another issues, and messages are free.
+        with ThreadPoolExecutor(2) as pool:
+            if world.rank == 1:
+                wait_for("issued")
+            message = pool.submit(world.recv, 1 - world.rank)
+            first = pool.submit(world.iallreduce(1).wait)
+            time.sleep(0.05)
+            second = world.iallreduce(100)
+            announce("issued")
+            world.send(7, 1 - world.rank)
+            assert (first.result(), second.wait(), message.result()) == (2, 200, 7)
+        """,
+        ranks=2,
+    )

@@ -229,3 +229,48 @@ def test_init_has_a_deadline_and_can_be_tried_again(ranks):
         """,
         ranks=ranks,
     )
+
+
+@pytest.mark.each_mpi
+@pytest.mark.wide
+def test_after_a_managed_step_has_failed_a_late_peer_writes_to_no_out():
+    # Over TCP the sender pushes the data. With no threads, it stands still outside of a wait.
+    check(
+        """
+        from mpi4py import MPI
+
+        rank, SIZE = MPI.COMM_WORLD.rank, 5 << 20
+        mpicoll.Managed(mpicoll.Dummy())
+        cases = {
+            "broadcast": lambda: world.ibroadcast(x, root=1, out=out),
+            "message": lambda: world.isend(x, 0) if rank else world.irecv(1, out=out),
+        }
+        for name, start in cases.items():
+            world = mpicoll.init()
+            x, out = np.arange(1.0, SIZE + 1), np.zeros(SIZE)
+            start().wait()
+            assert rank or (out == x).all()
+            out[:] = 0
+            world.barrier()
+            work = start()
+            for turn in range(1000):  # in step, until some of it has come
+                work.done()
+                if MPI.COMM_WORLD.bcast(out[0] != 0):
+                    break
+            if rank == 0:
+                for _ in range(20):
+                    work.done()
+                world.abort()
+                out[:] = -7
+                announce(name)
+            else:
+                wait_for(name)
+                work.exception()
+                world.abort()
+            for _ in range(300):
+                MPI.COMM_WORLD.Barrier()
+            assert rank or (out == -7).all(), name
+        """,
+        ranks=(1, 1),
+        env={**SINGLE, "MPIR_CVAR_CH4_NETMOD": "ofi"},
+    )

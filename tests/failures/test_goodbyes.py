@@ -32,8 +32,8 @@ class Network:
         engine.send = lambda peer, data: self.send(rank, peer, data)
         engine.packets = lambda _: self.packets[rank]
         engine.read_into, engine.ledger, engine.unreached = read_into, list, set
-        engine.become_wary = tuple
-        return Control(engine, Roster(rank, (), {}, ()), None)
+        engine.become_wary = engine.unreceived = tuple
+        return Control(engine, Roster(rank, (), {}, ()), SimpleNamespace(group="world"))
 
     def send(self, rank, peer, data):
         self.wires[rank, peer, data is PACKET].append(data)

@@ -87,7 +87,7 @@ def test_a_receive_from_any_source_outlasts_its_peers_while_another_call_waits()
             group.send(7, 0)
             assert works[0].wait() == 7
             other.close()
-            assert isinstance(works[1].exception(), PeerError)
+            assert isinstance(works[1].exception(), GroupClosedError)
         else:
             group.close()
             other.close()

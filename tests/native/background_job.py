@@ -53,3 +53,20 @@ def test_callbacks_while_nobody_waits(world):
             assert ended.acquire(timeout=100)
         for work, expected in calls:
             np.testing.assert_equal(work.wait(0), expected)
+
+
+def test_receives_that_are_dropped_while_the_thread_fills_them(world):
+    left, right = (world.rank - 1) % world.size, (world.rank + 1) % world.size
+    for length in LENGTHS:
+        sends, got = [], []
+        while len(got) < 20:
+            try:
+                work = world.irecv(left, out=np.empty(length, int) if len(got) % 2 else None)
+                got.append(work.wait(0)[-1])
+            except TimeoutError:
+                hold_the_gil(1_500)
+            if len(sends) < 20:
+                sends.append(world.isend(np.full(length, len(sends)), right))
+        assert got == list(range(20))
+        for send in sends:
+            send.wait()

@@ -127,7 +127,7 @@ def test_bad_arguments_are_local_and_lose_no_message(world):
     for call, error in [
         (lambda: world.send(1, world.size), ValueError),
         (lambda: world.send(1, 0, tag=32768), ValueError),
-        (lambda: world.send(1, None), TypeError),
+        (lambda: world.send(1, 0.0), TypeError),
         (lambda: world.send({}, 0), TypeError),
         (lambda: world.recv(-1), ValueError),
         (lambda: world.recv(world.rank, out=frozen), ValueError),

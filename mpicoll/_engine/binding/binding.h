@@ -75,6 +75,10 @@ typedef struct Engine {
     struct piece segment; /* under the core's local link */
     int spins;
     bool is_halted, is_forked, is_concluding, is_tended;
+    bool has_lapses;    /* or has ever had */
+    bool is_dropped;    /* its group, by the program */
+    const void *caller; /* the thread that is inside a collective */
+    struct Operation *awaited; /* by that thread, if it is a nonblocking one */
     double timeout; /* 0 for none */
     uint64_t label_key, serial;
     PyObject *label, *adapter, *supervisor, *tracer, *interruption;
@@ -92,10 +96,16 @@ typedef struct Operation {
     bool with_details, is_blocking, is_adapted, is_tracked;
     bool is_held, is_answered /* by Python */, is_abandoned, is_concluded;
     char is_warned, is_dropped, is_launched;
+    char is_followed; /* by a callback of the program's */
+    bool has_lapsed;  /* a receive's wait has timed out, and the program has not seen it end */
+    bool is_blocked;  /* some thread waits for it with no limit of its own */
     _Atomic bool has_ended; /* it is done, or only has to be concluded */
     bool is_done;
     unsigned long thread;
     int64_t started;
+    /* Of a message: since when it is waited for, or 0; and for how long before that. */
+    int64_t awaited_at, waited;
+    unsigned asks; /* waits and polls */
     double timeout;
     uint64_t label_key, serial;
     const struct note *row; /* of a `v` call, where this rank knows it */
@@ -106,6 +116,7 @@ typedef struct Operation {
     PyObject *scratch; /* stands in for a strided `out` */
     PyObject *references[INLINE_REFERENCES], *more_references;
     PyObject *task, *trace_id, *callbacks;
+    PyObject *receive;   /* the inner operation by which its task receives */
     PyObject *old_dtype; /* of the call whose record it took over */
     PyObject *result, *error, *envelope, *excused;
     alignas(16) char room[INLINE_ROOM];
@@ -126,7 +137,7 @@ extern struct progress progress;
 #define HOOKS(X)                                                                                 \
     X(any_source) X(op_names) X(dumps) X(loads) X(element_info) X(dtype_of) X(as_tensor) X(quote)  \
     X(is_interruption) X(log_unseen) X(held) X(advance) X(due_callbacks) X(run_callbacks)        \
-    X(kinds) X(work_type) X(waiting)
+    X(kinds) X(work_type) X(waiting) X(withdrawn)
 #define DECLARE(name) PyObject *name;
 extern struct hooks {
     HOOKS(DECLARE)
@@ -200,6 +211,13 @@ PyObject *ended_work(PyObject *module, PyObject *args);
 PyObject *take_error(void);
 void raise_error(PyObject *);
 
+/* await.c: the program's own waits for a nonblocking call. As `wait_for`; a glance never waits. */
+int await_operation(Operation *, double seconds, bool is_launch_enough, bool is_glance);
+/* Starts a receive that was deferred. One that has lapsed is wanted again, if it `claims`. */
+void operation_insist(Operation *, bool claims);
+/* Whether it was a receive that had lapsed, and is now withdrawn. */
+bool operation_give_up(Operation *);
+
 /* reap.c. With the lock: moves the hub's reports to lists that the GIL guards. */
 void take_reports(void);
 /* Concludes what has ended. 1 if anything had; -1 on an interruption. */
@@ -227,6 +245,7 @@ struct goal {
 
 /* Whether this thread is in a wait, so that only a signal handler can be making a call. */
 extern _Thread_local bool is_inside __attribute__((tls_model("initial-exec")));
+extern _Thread_local int callback_depth __attribute__((tls_model("initial-exec")));
 extern int waiters;
 extern _Atomic int64_t looked_at;
 extern _Thread_local bool is_in_dummy __attribute__((tls_model("initial-exec")));
@@ -276,6 +295,8 @@ PyObject *engine_trade(Engine *, PyObject *);
 
 /* engine_type.c */
 void engine_halt(Engine *, bool is_broken);
+/* Has Python look after it soon, unless it has halted. */
+void engine_summon(Engine *);
 
 /* mapping.c. A descriptor below 0 stands for memory that only forked children share. */
 void *map_file(int descriptor, size_t bytes); /* NULL with an error */

@@ -74,6 +74,23 @@ static PyObject *halt_if_idle(Engine *self, UNUSED PyObject *nothing)
     return PyBool_FromLong(is_idle);
 }
 
+RARE void engine_summon(Engine *self)
+{
+    if (!self->is_halted) {
+        lock();
+        hub.has_news = self->core.has_news = true;
+        unlock();
+    }
+}
+
+/* A weak reference's callback, which can come at any point, and so leaves the rest to Python. */
+static PyObject *drop(Engine *self, UNUSED PyObject *reference)
+{
+    self->is_dropped = true;
+    engine_summon(self);
+    Py_RETURN_NONE;
+}
+
 static PyObject *close_engine(Engine *self, UNUSED PyObject *nothing)
 {
     struct engine *core = &self->core;
@@ -240,6 +257,34 @@ static PyObject *ledger(Engine *self, UNUSED PyObject *nothing)
     return list;
 }
 
+static PyObject *unreceived(Engine *self, UNUSED PyObject *nothing)
+{
+    const struct matcher *matcher = &self->core.matcher;
+    size_t count = 0;
+    lock();
+    uint64_t(*rows)[3] = calloc(matcher->count + 1, sizeof *rows);
+    for (size_t index = 0; rows && index < matcher->bucket_count; index++) {
+        for (struct mailbox *mailbox = matcher->buckets[index]; mailbox; mailbox = mailbox->next) {
+            if (mailbox->peer == ANY_PEER || list_is_empty(&mailbox->messages))
+                continue;
+            rows[count][0] = (uint64_t)mailbox->peer, rows[count][1] = (uint64_t)mailbox->tag;
+            EACH(at, &mailbox->messages)
+                rows[count][2]++;
+            count++;
+        }
+    }
+    unlock();
+    PyObject *list = rows ? PyList_New(0) : PyErr_NoMemory();
+    for (size_t index = 0; list && index < count; index++) {
+        PyObject *row = Py_BuildValue("KKK", rows[index][0], rows[index][1], rows[index][2]);
+        if (!row || PyList_Append(list, row) < 0)
+            Py_CLEAR(list);
+        Py_XDECREF(row);
+    }
+    free(rows);
+    return list;
+}
+
 static PyObject *counts(Engine *self, PyObject *args)
 {
     int peer, tag;
@@ -396,9 +441,11 @@ PyTypeObject EngineType = {
         METHOD("unshare_memory", unshare_memory, METH_NOARGS),
         METHOD("halt", halt, METH_NOARGS),
         METHOD("halt_if_idle", halt_if_idle, METH_NOARGS),
+        METHOD("drop", drop, METH_O),
         METHOD("close", close_engine, METH_NOARGS),
         METHOD("pending", pending, METH_NOARGS),
         METHOD("ledger", ledger, METH_NOARGS),
+        METHOD("unreceived", unreceived, METH_NOARGS),
         METHOD("counts", counts, METH_VARARGS),
         METHOD("packets", packets, METH_O),
         METHOD("is_behind", is_behind, METH_O),
@@ -420,6 +467,7 @@ PyTypeObject EngineType = {
         MEMBER("issued", T_ULONGLONG, core.issued, READONLY),
         MEMBER("is_halted", T_BOOL, is_halted, READONLY),
         MEMBER("is_forked", T_BOOL, is_forked, READONLY),
+        MEMBER("is_dropped", T_BOOL, is_dropped, READONLY),
         MEMBER("spins", T_INT, spins, 0),
         MEMBER("timeout", T_DOUBLE, timeout, 0),
         MEMBER("adapter", T_OBJECT, adapter, 0),

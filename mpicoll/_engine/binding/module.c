@@ -49,6 +49,14 @@ static PyObject *unbind_mpi(UNUSED PyObject *module, UNUSED PyObject *nothing)
     Py_RETURN_NONE;
 }
 
+static PyObject *stage_receives(UNUSED PyObject *module, UNUSED PyObject *nothing)
+{
+    lock();
+    stages_receives = true;
+    unlock();
+    Py_RETURN_NONE;
+}
+
 static PyObject *start_progress(UNUSED PyObject *module, UNUSED PyObject *nothing)
 {
     errno = progress_start(&progress);
@@ -116,6 +124,11 @@ static PyObject *get_is_inside(UNUSED PyObject *module, UNUSED PyObject *nothing
     return PyBool_FromLong(is_inside);
 }
 
+static PyObject *is_in_callback(UNUSED PyObject *module, UNUSED PyObject *nothing)
+{
+    return PyBool_FromLong(callback_depth);
+}
+
 static PyObject *is_waiting(UNUSED PyObject *module, UNUSED PyObject *nothing)
 {
     return PyBool_FromLong(waiters > 0);
@@ -167,6 +180,7 @@ static void in_child(void)
     EACH(at, &hub.open) {
         Engine *engine = OWNER(at, Engine, core.in_open);
         engine->is_tended = engine->is_concluding = false;
+        engine->caller = engine->awaited = NULL;
         if (engine->core.address.comm) {
             engine->is_forked = engine->is_halted = engine->core.is_stopped = true;
             list_remove(&engine->core.in_open);
@@ -185,6 +199,7 @@ static struct PyModuleDef definition = {
         METHOD("install", install, METH_VARARGS | METH_KEYWORDS),
         METHOD("bind_mpi", bind_mpi, METH_VARARGS),
         METHOD("unbind_mpi", unbind_mpi, METH_NOARGS),
+        METHOD("stage_receives", stage_receives, METH_NOARGS),
         METHOD("start_progress", start_progress, METH_NOARGS),
         METHOD("stop_progress", stop_progress, METH_NOARGS),
         METHOD("serve_when_summoned", serve_when_summoned, METH_NOARGS),
@@ -193,6 +208,7 @@ static struct PyModuleDef definition = {
         METHOD("catch_up", catch_up, METH_NOARGS),
         METHOD("check_entry", check_entry, METH_O),
         METHOD("is_inside", get_is_inside, METH_NOARGS),
+        METHOD("is_in_callback", is_in_callback, METH_NOARGS),
         METHOD("is_waiting", is_waiting, METH_NOARGS),
         METHOD("release_abandoned", release_abandoned, METH_NOARGS),
         METHOD("ended_work", ended_work, METH_VARARGS),
@@ -224,7 +240,7 @@ PyMODINIT_FUNC PyInit__native(void)
          PyModule_AddType(module, &OperationType) < 0 ||
          PyModule_AddType(module, &HandleType) < 0 || PyModule_AddType(module, &PortType) < 0 ||
          PyModule_AddType(module, &FramelessType) < 0 ||
-         ADD(FAULTY) || ADD(UNSIZED) || ADD(HOST) || ADD(DEVICE) || ADD(IN_PLACE) ||
+         ADD(FAULTY) || ADD(UNSIZED) || ADD(HOST) || ADD(DEVICE) || ADD(IN_PLACE) || ADD(EXACT) ||
          ADD(QUESTION) || ADD(BARE_ANSWER) || ADD(ENGINE_TAGS) || ADD(LONGEST_NOTE) ||
          ADD(JOURNAL_LENGTH) || ADD(ALONE_BYTES) || ADD(BUCKET_BYTES) || ADD(LAST_TAG) ||
          PyModule_AddStringMacro(module, MAIN_THREAD_ONLY) < 0))

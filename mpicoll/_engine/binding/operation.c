@@ -98,6 +98,7 @@ void operation_release(Operation *self)
     Py_CLEAR(self->scratch);
     Py_CLEAR(self->old_dtype);
     Py_CLEAR(self->task);
+    Py_CLEAR(self->receive);
     for (int index = 0; index < INLINE_REFERENCES && self->references[index]; index++)
         Py_CLEAR(self->references[index]);
     Py_CLEAR(self->more_references);
@@ -105,12 +106,17 @@ void operation_release(Operation *self)
 
 RARE void operation_log_if_unseen(Operation *self)
 {
-    if (!self->is_dropped || !self->is_done || !self->error ||
+    bool is_lost = self->has_lapsed && !self->is_followed;
+    if (!self->is_dropped || !self->is_done || !(self->error || is_lost) ||
         (self->excused && PyErr_GivenExceptionMatches(self->error, self->excused)))
         return;
     PyObject *type, *value, *traceback;
     PyErr_Fetch(&type, &value, &traceback);
-    PyObject *logged = PyObject_CallOneArg(hooks.log_unseen, self->error);
+    PyObject *logged =
+        self->error ? PyObject_CallOneArg(hooks.log_unseen, self->error)
+                    : PyObject_CallFunction(hooks.log_unseen, "s",
+                                            "its message came after its wait had timed out, and "
+                                            "is lost. Wait for a receive before you drop it");
     if (!logged)
         PyErr_WriteUnraisable(hooks.log_unseen);
     Py_XDECREF(logged);
@@ -161,14 +167,14 @@ static PyObject *end_if(Operation *self, bool withdraws, PyObject *result, PyObj
     bool may_end =
         work->state != ENDED && (withdraws ? !core->is_stopped && message_withdraw(core, work)
                                            : core->is_stopped || work->state == HELD);
-    if (may_end)
+    if (may_end && !withdraws)
         work_end(core, work);
     unlock();
     if (!may_end)
         Py_RETURN_FALSE;
     self->is_answered = true;
     if (error != Py_None) {
-        self->error = Py_NewRef(error);
+        Py_XSETREF(self->error, Py_NewRef(error));
         operation_track(self);
     } else {
         /* Python was handed a copy of the caller's container. */
@@ -210,8 +216,10 @@ static int await_end(Operation *self, PyObject *timeout, bool is_launch_enough)
                          timeout);
         return -1;
     }
-    if (self->is_done)
+    if (self->is_done) {
+        self->has_lapsed = false;
         return 1;
+    }
     if (self->engine->is_forked) {
         Py_XDECREF(PyObject_CallMethod(self->engine->supervisor, "refuse", "O",
                                        PyTuple_GET_ITEM(hooks.kinds, self->kind)));
@@ -219,7 +227,7 @@ static int await_end(Operation *self, PyObject *timeout, bool is_launch_enough)
     }
     if (!may_enter(self->engine))
         return -1;
-    return wait_for(&(struct goal){self->engine, self, is_launch_enough}, seconds);
+    return await_operation(self, seconds, is_launch_enough, false);
 }
 
 static PyObject *wait(Operation *self, PyObject *args)
@@ -235,9 +243,17 @@ static PyObject *wait(Operation *self, PyObject *args)
 static PyObject *poll(Operation *self, UNUSED PyObject *nothing)
 {
     if (!self->is_done && !is_inside && !self->engine->is_forked &&
-        (!may_enter(self->engine) || wait_for(&(struct goal){self->engine, self}, 0) < 0))
+        (!may_enter(self->engine) || await_operation(self, 0, false, true) < 0))
         return NULL;
+    self->has_lapsed &= !self->is_done;
     return PyBool_FromLong(self->is_done);
+}
+
+static PyObject *insist(Operation *self, PyObject *claims)
+{
+    if (!self->is_done && !self->engine->is_forked)
+        operation_insist(self, claims == Py_True);
+    Py_RETURN_NONE;
 }
 
 static PyObject *add_callback(Operation *self, PyObject *callback)
@@ -276,6 +292,11 @@ static PyObject *get_started(Operation *self, UNUSED void *closure)
     return PyFloat_FromDouble((double)(self->started + tick.tv_nsec) * 1e-9);
 }
 
+static PyObject *get_waits(Operation *self, UNUSED void *closure)
+{
+    return Py_BuildValue("dd", (double)self->waited * 1e-9, (double)self->awaited_at * 1e-9);
+}
+
 static PyObject *get_timeout(Operation *self, UNUSED void *closure)
 {
     return self->timeout > 0 ? PyFloat_FromDouble(self->timeout) : Py_NewRef(Py_None);
@@ -312,7 +333,7 @@ static PyObject *get_transfers(Operation *self, UNUSED void *closure)
         PyObject *item =
             half ? Py_BuildValue("iiLii", half->peer, half->tag,
                                  index ? -1 : (long long)half->number,
-                                 index && half->stage != WAITING, half->stage == COMPLETE)
+                                 half->stage != (index ? WAITING : OFFERED), half->stage == COMPLETE)
                  : Py_BuildValue("iiLii", work->trade.transfers[settled + index - 2].peer, -1, -1LL,
                                  true, false);
         if (!item || PyList_Append(list, item) < 0)
@@ -338,13 +359,15 @@ PyTypeObject OperationType = {
         METHOD("launch", launch, METH_O),
         METHOD("wait", wait, METH_VARARGS),
         METHOD("poll", poll, METH_NOARGS),
+        METHOD("insist", insist, METH_O),
         METHOD("add_callback", add_callback, METH_O),
         {0},
     },
     .tp_getset = (PyGetSetDef[]){
         {"kind", (getter)get_kind}, {"done", (getter)get_done}, {"started", (getter)get_started},
         {"timeout", (getter)get_timeout}, {"call", (getter)get_call},
-        {"transfers", (getter)get_transfers}, {"envelope", (getter)read_envelope}, {0},
+        {"transfers", (getter)get_transfers}, {"envelope", (getter)read_envelope},
+        {"waits", (getter)get_waits}, {0},
     },
     .tp_members = (PyMemberDef[]){
         MEMBER("engine", T_OBJECT, engine, READONLY),
@@ -353,7 +376,12 @@ PyTypeObject OperationType = {
         MEMBER("lacks_memory", T_BOOL, work.lacks_memory, READONLY),
         MEMBER("is_inner", T_BOOL, work.is_inner, READONLY),
         MEMBER("is_blocking", T_BOOL, is_blocking, READONLY),
-        MEMBER("waiters", T_INT, waiters, READONLY),
+        MEMBER("is_blocked", T_BOOL, is_blocked, READONLY),
+        MEMBER("is_dropped", T_BOOL, is_dropped, READONLY),
+        MEMBER("has_lapsed", T_BOOL, has_lapsed, READONLY),
+        MEMBER("asks", T_UINT, asks, READONLY),
+        MEMBER("is_followed", T_BOOL, is_followed, 0),
+        MEMBER("receive", T_OBJECT, receive, 0),
         MEMBER("thread", T_ULONG, thread, READONLY),
         MEMBER("label", T_OBJECT, label, READONLY),
         MEMBER("label_key", T_ULONGLONG, label_key, READONLY),
@@ -441,7 +469,7 @@ static PyObject *handle_create(PyTypeObject *type, PyObject *args, UNUSED PyObje
 
 static void handle_finalize(Handle *self)
 {
-    if (self->reports) {
+    if (self->reports && !(self->operation->has_lapsed && operation_give_up(self->operation))) {
         self->operation->is_dropped = true;
         operation_log_if_unseen(self->operation);
     }

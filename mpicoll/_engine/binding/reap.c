@@ -83,7 +83,7 @@ static void conclude(Operation *operation, PyObject **interruption)
         PyList_SetSlice(hooks.due_callbacks, PY_SSIZE_T_MAX, PY_SSIZE_T_MAX, callbacks) < 0)
         Py_XSETREF(*interruption, take_error());
     Py_XDECREF(callbacks);
-    if (operation->error)
+    if (operation->error || operation->has_lapsed)
         operation_log_if_unseen(operation);
     if (operation->work.holds) {
         operation->next = abandoned;
@@ -167,6 +167,8 @@ APART STRAIGHT int reap(void)
             fail(operation, &interruption);
         conclude(operation, &interruption);
         engine->is_concluding &= is_own;
+        if (engine->is_dropped) /* it may be idle now */
+            engine_summon(engine);
         Py_DECREF(engine);
         at = &first;
         has_any = true;

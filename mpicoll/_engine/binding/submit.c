@@ -36,6 +36,15 @@ RARE static void *refuse(Engine *self, int kind)
     return NULL;
 }
 
+RARE static void *refuse_second_thread(Engine *self, int kind)
+{
+    is_inside = true;
+    PyObject *done = PyObject_CallMethod(self->supervisor, "break_for_threads", NULL);
+    is_inside = false;
+    Py_XDECREF(done);
+    return done ? refuse(self, kind) : NULL;
+}
+
 /* Gives the task's place in the launch order back. The error that is set stays. */
 RARE static void *discard(Operation *operation)
 {
@@ -111,6 +120,8 @@ static bool enqueue(Operation *operation)
         Py_INCREF(operation);
         core->last_kind = operation->work.is_inner ? core->last_kind : operation->kind;
         engine_submit(core, &operation->work);
+        if (core->unclaimed && operation->is_blocking && operation->work.form == MESSAGE)
+            message_insist(core, &operation->work);
     }
     /* A message that only has to be posted leaves the look for others to its wait. */
     if (operation->work.form != MESSAGE || operation->is_blocking) {
@@ -131,7 +142,8 @@ RARE static bool look_around(Engine *self)
 }
 
 /* An operation comes back with the lock held. */
-static Operation *submit(Engine *self, PyObject *const *args, Py_ssize_t nargs, bool is_blocking)
+static Operation *submit(Engine *self, PyObject *const *args, Py_ssize_t nargs, bool is_blocking,
+                         bool *has_entered)
 {
     struct call call;
     int kind = read_call(&call, args, nargs);
@@ -141,6 +153,13 @@ static Operation *submit(Engine *self, PyObject *const *args, Py_ssize_t nargs, 
         return NULL;
     if (self->is_halted)
         return refuse(self, kind);
+    /* A callback's calls follow from earlier ones, on whichever thread it runs. */
+    if (kind < SEND && !callback_depth) {
+        if ((*has_entered = !self->caller || (self->awaited && self->awaited->has_ended)))
+            self->caller = this_thread(), self->awaited = NULL;
+        else if (self->caller != this_thread())
+            return refuse_second_thread(self, kind);
+    }
     Operation *operation = operation_new(self, kind);
     if (!operation)
         return NULL;
@@ -185,11 +204,14 @@ static Operation *submit(Engine *self, PyObject *const *args, Py_ssize_t nargs, 
 
 STRAIGHT PyObject *engine_run(Engine *self, PyObject *const *args, Py_ssize_t nargs)
 {
-    Operation *operation = submit(self, args, nargs, true);
+    bool has_entered = false;
+    Operation *operation = submit(self, args, nargs, true, &has_entered);
+    int outcome = operation ? wait_for(&(struct goal){self, operation, .has_polled = true}, -1) : -1;
+    if (has_entered)
+        self->caller = NULL;
     if (!operation)
         return NULL;
     PyObject *result = NULL;
-    int outcome = wait_for(&(struct goal){self, operation, .has_polled = true}, -1);
     operation->is_blocking = false; /* if it was cut short, any thread may now conclude it */
     if (outcome > 0) {
         if (operation->error)
@@ -203,7 +225,10 @@ STRAIGHT PyObject *engine_run(Engine *self, PyObject *const *args, Py_ssize_t na
 
 STRAIGHT PyObject *engine_start(Engine *self, PyObject *const *args, Py_ssize_t nargs)
 {
-    Operation *operation = submit(self, args, nargs, false);
+    bool has_entered = false;
+    Operation *operation = submit(self, args, nargs, false, &has_entered);
+    if (has_entered)
+        self->caller = NULL;
     if (!operation)
         return NULL;
     take_reports();

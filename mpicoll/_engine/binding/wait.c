@@ -22,6 +22,7 @@ enum {
 
 _Thread_local bool is_inside __attribute__((tls_model("initial-exec")));
 _Thread_local bool is_in_dummy __attribute__((tls_model("initial-exec")));
+_Thread_local int callback_depth __attribute__((tls_model("initial-exec")));
 int waiters;
 _Atomic int64_t looked_at;
 struct mpi_thread mpi_thread;
@@ -102,14 +103,14 @@ RARE static int tend(bool is_due)
  * callback starts inside another only if that `is_blocked`, perhaps for want of it. */
 int run_callbacks(bool is_blocked)
 {
-    static _Thread_local int depth;
-    if (!PyList_GET_SIZE(hooks.due_callbacks) || (depth && (!is_blocked || depth > MOST_NESTED)))
+    if (!PyList_GET_SIZE(hooks.due_callbacks) ||
+        (callback_depth && (!is_blocked || callback_depth > MOST_NESTED)))
         return 0;
     bool was_inside = is_inside, was_in_dummy = is_in_dummy;
     is_inside = false;
-    depth++;
+    callback_depth++;
     PyObject *done = PyObject_CallNoArgs(hooks.run_callbacks);
-    depth--;
+    callback_depth--;
     is_inside = was_inside, is_in_dummy = was_in_dummy;
     Py_XDECREF(done);
     return done ? 0 : -1;

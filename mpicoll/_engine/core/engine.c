@@ -24,6 +24,10 @@ void work_free(struct work *work, int size)
     else if (work->owns_target)
         free(work->step.target);
     work->owns_target = false;
+    if (work->form == MESSAGE && work->message.out) {
+        free(work->message.receive.stream.piece.data);
+        work->message.out = NULL;
+    }
     if (work->learned || work->copy) {
         free(work->learned);
         free(work->copy);
@@ -318,6 +322,7 @@ bool engine_open(struct engine *engine, struct hub *hub, int control_tag)
     list_init(&engine->others);
     list_init(&engine->busy_peers);
     list_init(&engine->records);
+    list_init(&engine->deferred);
     port_open(&engine->control, &engine->control_address, control_tag);
     /* So that a rank holds at most 256 MiB that nobody has asked for, up to 4,096 ranks. */
     engine->credit = smaller(larger((256 << 20) / size, 64 << 10), 4 << 20);

@@ -55,7 +55,9 @@ struct engine {
     struct node busy_peers;
     size_t messages, trades; /* pending */
     size_t credit; /* bytes that a rank may send another before any is received */
-    uint64_t receives;
+    uint64_t receives, matches;
+    size_t unclaimed;     /* receives that have lapsed or were dropped */
+    struct node deferred; /* receives that wait to learn what becomes of those */
     size_t offered; /* sends whose payload has yet to leave */
     uint64_t packets_sent, packets_received; /* by MPI */
 
@@ -115,10 +117,29 @@ enum status run_collective(struct engine *, struct work *);
 /* messages.c */
 void message_start(struct engine *, struct work *);
 bool messages_poll(struct engine *);
-/* False unless it is a receive, and nothing has matched it. */
+/* False unless it has only a receive left, and nothing has matched that. */
 bool message_withdraw(struct engine *, struct work *);
 void messages_abandon(struct engine *);
 void messages_free(struct engine *);
 void packet_counts(const struct engine *, int peer, uint64_t *sent, uint64_t *received);
+/* For lapses.c. */
+void message_arrive(struct engine *, const struct packet *, const struct note *, const char *data);
+void message_post_receive(struct engine *, struct half *);
+void message_cancel_receive(struct engine *, struct work *);
+void message_conclude(struct engine *, struct work *);
+
+/* lapses.c. False unless the receive is still the engine's alone. */
+bool message_lapse(struct engine *, struct work *);
+void message_claim(struct engine *, struct work *);
+/* Whether it had lapsed, and now leaves its message to the next receive. */
+bool message_drop(struct engine *, struct work *);
+void message_put_back(struct engine *, struct work *);
+/* Moves its payload out of `out`, which the program may take back; and in again. */
+bool message_vacate(struct engine *, struct work *);
+void message_fill_out(struct work *);
+/* Whether the receive has to wait. */
+bool message_defer(struct engine *, struct work *);
+/* Ends that wait, unless a dropped receive's message has yet to be put back. */
+void message_insist(struct engine *, struct work *);
 
 #endif

@@ -24,6 +24,8 @@ struct stream {
     struct piece piece;
     size_t done, wave; /* bytes that have moved, and that MPI has in hand */
     uintptr_t request;
+    bool stages;  /* MPI is not to write to `piece` itself, */
+    char *staged; /* but here */
 };
 
 enum packet_type { WHOLE, OFFER, ACCEPT, PART, SENT, CREDIT };

@@ -73,14 +73,30 @@ struct half *matcher_take_receive(struct matcher *matcher, struct mailbox *mailb
     return oldest;
 }
 
+static struct early_message *message_at(const struct mailbox *mailbox, struct node *node)
+{
+    return mailbox->peer == ANY_PEER ? OWNER(node, struct early_message, of_any)
+                                     : OWNER(node, struct early_message, of_sender);
+}
+
+/* The node before which it belongs. */
+static struct node *successor_in(struct mailbox *mailbox, const struct early_message *message)
+{
+    struct node *last = mailbox->messages.previous;
+    if (!message->order || last == &mailbox->messages)
+        return &mailbox->messages;
+    if (!message_at(mailbox, last)->order || message_at(mailbox, last)->order > message->order)
+        EACH(at, &mailbox->messages)
+            if (!message_at(mailbox, at)->order || message_at(mailbox, at)->order > message->order)
+                return at;
+    return &mailbox->messages;
+}
+
 struct early_message *matcher_take_message(struct mailbox *mailbox)
 {
-    struct node *first = mailbox->messages.next;
     if (list_is_empty(&mailbox->messages))
         return NULL;
-    struct early_message *message = mailbox->peer == ANY_PEER
-                                        ? OWNER(first, struct early_message, of_any)
-                                        : OWNER(first, struct early_message, of_sender);
+    struct early_message *message = message_at(mailbox, mailbox->messages.next);
     list_remove(&message->of_sender);
     list_remove(&message->of_any);
     return message;
@@ -103,8 +119,8 @@ bool matcher_add_message(struct matcher *matcher, struct mailbox *mailbox,
 {
     struct mailbox *any = mailbox_of(matcher, ANY_PEER, mailbox->tag);
     if (any) {
-        list_append(&mailbox->messages, &message->of_sender);
-        list_append(&any->messages, &message->of_any);
+        list_append(successor_in(mailbox, message), &message->of_sender);
+        list_append(successor_in(any, message), &message->of_any);
     }
     return any;
 }

@@ -10,11 +10,13 @@ struct mailbox {
     int peer, tag;
     uint64_t sent, received;
     struct node receives, messages; /* those that wait, oldest first */
+    size_t lapsed, dropped;         /* receives from any peer; counted in that of ANY_PEER */
 };
 
 /* One that came before its receive. It is in its sender's mailbox, and in that of ANY_PEER. */
 struct early_message {
     struct node of_sender, of_any;
+    uint64_t order; /* 0, unless it was put back: then it comes before the others, in this order */
     alignas(16) char packet[];
 };
 

@@ -100,17 +100,34 @@ static bool is_pending(const struct half *half)
     return half->stage != ABSENT && half->stage != COMPLETE;
 }
 
+static bool is_whole(const struct work *work)
+{
+    return !is_pending(&work->message.send) && !is_pending(&work->message.receive);
+}
+
+void message_conclude(struct engine *engine, struct work *work)
+{
+    const struct half *receive = &work->message.receive;
+    if (work->state != RUNNING)
+        return;
+    if (work->message.out && receive->stage == COMPLETE)
+        message_fill_out(work);
+    /* At once, though a send is pending: its peer may wait for Python's answer to the envelope. */
+    if (receive->stage == COMPLETE && receive->flags & IS_ENVELOPE && !work->is_inner)
+        work_hold(engine, work);
+    else if (is_whole(work))
+        work_end(engine, work);
+}
+
 static void complete(struct engine *engine, struct work *work, struct half *half)
 {
     list_remove(&half->node);
     half->stage = COMPLETE;
-    bool is_whole = !is_pending(&work->message.send) && !is_pending(&work->message.receive);
-    engine->messages -= is_whole;
-    /* At once, though a send is pending: its peer may wait for Python's answer to the envelope. */
-    if (half == &work->message.receive && half->flags & IS_ENVELOPE && !work->is_inner)
-        work_hold(engine, work);
-    else if (is_whole && work->state == RUNNING)
-        work_end(engine, work);
+    engine->messages -= is_whole(work);
+    if (work->message.claim == CLAIMED)
+        message_conclude(engine, work);
+    else if (work->message.claim == DROPPED && half == &work->message.receive)
+        message_put_back(engine, work);
 }
 
 static const struct note *note_of(const struct packet *packet)
@@ -124,20 +141,26 @@ static size_t cost_of(const struct note *note, size_t payload_bytes)
 }
 
 /* Finds the message a place. False, with the link failed, when out of memory. */
-static bool make_room(struct engine *engine, struct work *work, uint8_t flags,
+static bool make_room(struct engine *engine, struct work *work, const struct packet *packet,
                       const struct note *note)
 {
     struct half *receive = &work->message.receive;
+    uint8_t flags = packet->flags;
     bool is_envelope = flags & IS_ENVELOPE;
     work->message.is_misfit =
         !is_envelope && ((flags ^ receive->flags) & IS_OBJECT ||
                          (work->has_out && note_key(note) != work->signature.data_key));
     receive->flags = flags;
-    if (work->has_out && !is_envelope && !work->message.is_misfit)
+    bool fills_out = work->has_out && !is_envelope && !work->message.is_misfit;
+    /* Else it may yet be put back, with its sender's note. */
+    if (fills_out && packet->type == WHOLE && work->message.claim == CLAIMED &&
+        !is_pending(&work->message.send))
         return true;
     if (!(work->learned = checked(engine, malloc(note->bytes))))
         return false;
     memcpy(work->learned, note, note->bytes);
+    if (fills_out)
+        return work->message.claim == CLAIMED || message_vacate(engine, work);
     receive->stream.piece = (struct piece){NULL, 0};
     if (work->message.is_misfit)
         return true;
@@ -158,10 +181,12 @@ static void match(struct engine *engine, struct half *receive, struct mailbox *o
 {
     struct work *work = receiver_of(receive);
     struct peer *peer = peer_of(engine, packet->source);
+    bool is_put_back = packet->flags & IS_PUT_BACK;
     of_sender->received++;
+    work->message.order = is_put_back ? packet->value : ++engine->matches;
     receive->peer = packet->source;
     receive->stage = OFFERED;
-    if (!peer || !make_room(engine, work, packet->flags, note))
+    if (!peer || !make_room(engine, work, packet, note))
         return;
     if (packet->type == OFFER) {
         receive->number = packet->value;
@@ -172,7 +197,7 @@ static void match(struct engine *engine, struct half *receive, struct mailbox *o
     }
     if (receive->stream.piece.bytes)
         copy_cached(receive->stream.piece.data, payload, receive->stream.piece.bytes);
-    if (peer->rank != engine->link->rank) {
+    if (peer->rank != engine->link->rank && !is_put_back) {
         peer->owed += cost_of(note, packet->payload_bytes);
         if (peer->owed >= engine->credit / 4)
             stir(engine, peer);
@@ -180,8 +205,8 @@ static void match(struct engine *engine, struct half *receive, struct mailbox *o
     complete(engine, work, receive);
 }
 
-static void arrive(struct engine *engine, const struct packet *packet, const struct note *note,
-                   const char *payload)
+void message_arrive(struct engine *engine, const struct packet *packet, const struct note *note,
+                    const char *payload)
 {
     struct matcher *matcher = &engine->matcher;
     struct mailbox *mailbox = checked(engine, mailbox_of(matcher, packet->source, packet->tag));
@@ -193,6 +218,8 @@ static void arrive(struct engine *engine, const struct packet *packet, const str
     size_t head = sizeof *packet + note->bytes,
            bytes = packet->type == WHOLE ? note_payload(note) : 0;
     struct early_message *early = mailbox ? malloc(sizeof *early + head + bytes) : NULL;
+    if (early)
+        early->order = packet->flags & IS_PUT_BACK ? packet->value : 0;
     if (!early || !matcher_add_message(matcher, mailbox, early)) {
         free(early);
         engine->link->failure = NO_MEMORY;
@@ -209,8 +236,8 @@ static void take(struct engine *engine, struct peer *peer, const struct packet *
     switch (packet->type) {
     case WHOLE:
     case OFFER:
-        arrive(engine, packet, note_of(packet),
-               (const char *)(packet + 1) + note_of(packet)->bytes);
+        message_arrive(engine, packet, note_of(packet),
+                       (const char *)(packet + 1) + note_of(packet)->bytes);
         return;
     case ACCEPT: {
         struct half *send = (struct half *)(uintptr_t)packet->value;
@@ -405,7 +432,7 @@ APART bool messages_poll(struct engine *engine)
     return moved;
 }
 
-static void start_receive(struct engine *engine, struct half *receive)
+void message_post_receive(struct engine *engine, struct half *receive)
 {
     struct matcher *matcher = &engine->matcher;
     struct mailbox *mailbox = checked(engine, mailbox_of(matcher, receive->peer, receive->tag));
@@ -430,7 +457,7 @@ static void start_send(struct engine *engine, struct work *work, struct half *se
     send->number = mailbox->sent++;
     if (send->peer == engine->link->rank) { /* which never waits */
         struct packet packet = {WHOLE, send->flags, send->peer, send->tag};
-        arrive(engine, &packet, work->note, send->stream.piece.data);
+        message_arrive(engine, &packet, work->note, send->stream.piece.data);
         complete(engine, work, send);
         return;
     }
@@ -453,21 +480,33 @@ APART void message_start(struct engine *engine, struct work *work)
     }
     if (sends)
         start_send(engine, work, send);
-    if (receives)
-        start_receive(engine, receive);
+    if (receives && !(engine->unclaimed && message_defer(engine, work)))
+        message_post_receive(engine, receive);
     if (receives && receive->stage == COMPLETE && engine->peers[receive->peer]->in_busy.next)
         serve(engine, engine->peers[receive->peer]); /* the credit that it may owe */
 }
 
-bool message_withdraw(struct engine *engine, struct work *work)
+void message_cancel_receive(struct engine *engine, struct work *work)
 {
     struct half *receive = &work->message.receive;
-    if (work->form != MESSAGE || work->message.send.stage != ABSENT || receive->stage != WAITING)
-        return false;
-    if (receive->node.next) {
+    bool has_started = receive->node.next;
+    if (work->message.is_deferred)
+        list_remove(&receive->node);
+    else if (has_started)
         matcher_remove_receive(&engine->matcher, receive);
-        engine->messages--;
-    }
+    work->message.is_deferred = false;
+    receive->stage = ABSENT;
+    engine->messages -= has_started && is_whole(work);
+    message_claim(engine, work);
+}
+
+bool message_withdraw(struct engine *engine, struct work *work)
+{
+    if (work->form != MESSAGE || is_pending(&work->message.send) ||
+        work->message.receive.stage != WAITING)
+        return false;
+    message_cancel_receive(engine, work);
+    message_conclude(engine, work);
     return true;
 }
 
@@ -479,13 +518,19 @@ void messages_abandon(struct engine *engine)
             continue;
         struct half *send = &work->message.send, *receive = &work->message.receive;
         mpi_abandon(&send->stream.request, false, &work->holds, NULL);
-        mpi_abandon(&receive->stream.request, true, &work->holds, NULL);
+        mpi_abandon(&receive->stream.request, true, &work->holds, receive->stream.staged);
+        receive->stream.staged = NULL;
         list_remove(&send->node);
         list_remove(&receive->node);
+        bool has_come = work->message.claim == LAPSED && is_whole(work);
+        work->message.claim = CLAIMED;
+        work->message.is_deferred = false;
+        if (has_come && !(receive->flags & IS_ENVELOPE))
+            message_conclude(engine, work);
     }
     EACH(at, &engine->busy_peers)
         list_remove(at);
-    engine->messages = 0;
+    engine->messages = engine->unclaimed = 0;
 }
 
 void messages_free(struct engine *engine)

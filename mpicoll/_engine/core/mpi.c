@@ -1,6 +1,7 @@
 #include "mpi.h"
 
 struct mpi mpi;
+bool stages_receives;
 struct traffic traffic;
 
 /* The hub's lock guards them, so no locked instruction is needed. */

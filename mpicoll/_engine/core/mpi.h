@@ -19,6 +19,10 @@ extern struct mpi {
     bool is_on;       /* else nothing is sent, and nothing arrives */
 } mpi;
 
+/* MPI cannot cancel a transfer that has begun, and a stopped peer may finish it at any time. So a
+ * program that goes on after failures has MPI write only to the engine's own memory. */
+extern bool stages_receives;
+
 /* What the engines have handed to MPI. */
 extern struct traffic {
     _Atomic uint64_t sends, receives, sent_bytes;

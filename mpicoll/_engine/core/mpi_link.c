@@ -3,6 +3,7 @@
  *
  * A rank that gives a call up may reuse its buffer while MPI can still read it. So a large transfer
  * counts only with its voucher, which the sender posts once MPI has done with the buffer. */
+#include "copy.h"
 #include "cube.h"
 #include "mpi.h"
 
@@ -23,6 +24,7 @@ struct transfer {
     int peer;
     bool is_receive, owes_voucher;
     struct piece scratch; /* kept between rounds: fresh pages cost more than the copy */
+    struct piece target;  /* of what is staged in `scratch` */
 };
 
 struct mpi_link {
@@ -171,11 +173,16 @@ static void expect(struct link *link, int peer, struct piece piece)
     struct mpi_link *self = self_of(link);
     /* In place, the target is written only once all that is put has been read. */
     bool is_kept = !piece.data || self->in_place;
-    struct transfer *transfer = add_transfer(self, peer, is_kept ? piece.bytes : 0);
+    bool is_staged = stages_receives && !is_kept;
+    struct transfer *transfer = add_transfer(self, peer, is_kept || is_staged ? piece.bytes : 0);
     if (!transfer)
         return;
     transfer->is_receive = true;
     self->places[peer] = piece.data = is_kept ? transfer->scratch.data : piece.data;
+    if (is_staged) {
+        transfer->target = piece;
+        piece.data = transfer->scratch.data;
+    }
     mpi_receive(self->address, peer, ROUND_TAG, piece, &transfer->request, &link->failure);
     if (piece.bytes > COPIED_BYTES)
         mpi_receive(self->address, peer, ROUND_TAG, (struct piece){piece.data, 0},
@@ -216,6 +223,8 @@ static bool has_arrived(struct link *link)
         if (transfer->owes_voucher || !mpi_is_over(&transfer->request, &link->failure) ||
             !mpi_is_over(&transfer->voucher, &link->failure))
             return false;
+        if (transfer->target.bytes)
+            copy_cached(transfer->target.data, transfer->scratch.data, transfer->target.bytes);
     }
     return !link->failure;
 }
@@ -269,6 +278,11 @@ static enum status flow(struct link *link, int peer, struct stream *stream, bool
         return FINISHED;
     if (!stream->wave) {
         struct piece wave = part_of(stream->piece, stream->done, WAVE_BYTES);
+        bool stages = !sends && (stages_receives || stream->stages);
+        if (stages && !(wave.data = stream->staged = malloc(wave.bytes))) {
+            link->failure = NO_MEMORY;
+            return BLOCKED;
+        }
         stream->wave = wave.bytes;
         (sends ? mpi_send : mpi_receive)(self_of(link)->address, peer, STREAM_TAG, wave,
                                          &stream->request, &link->failure);
@@ -276,6 +290,11 @@ static enum status flow(struct link *link, int peer, struct stream *stream, bool
     }
     if (!mpi_is_over(&stream->request, &link->failure) || link->failure)
         return status;
+    if (stream->staged) {
+        copy_cached(stream->piece.data + stream->done, stream->staged, stream->wave);
+        free(stream->staged);
+        stream->staged = NULL;
+    }
     stream->done += stream->wave;
     stream->wave = 0;
     return stream->done == stream->piece.bytes ? FINISHED : MOVED;

@@ -20,7 +20,15 @@ enum state { RUNNING, HELD, ENDED };
 enum { ANY_PEER = -1, NO_PEER = -2 };
 
 /* Of a message. */
-enum { IS_OBJECT = 1, IS_ENVELOPE = 2 /* it tells Python of a GPU array */, NEEDS_NO_STREAM = 4 };
+enum {
+    IS_OBJECT = 1,
+    IS_ENVELOPE = 2, /* it tells Python of a GPU array */
+    NEEDS_NO_STREAM = 4,
+    IS_PUT_BACK = 8,
+};
+
+/* Of a receive: lapses.c. */
+enum claim { CLAIMED, LAPSED, DROPPED };
 
 enum stage { ABSENT, WAITING, OFFERED, STREAMING, VOUCHING, FLUSHING, COMPLETE };
 
@@ -91,7 +99,10 @@ struct work {
         } many;
         struct {
             struct half send, receive;
-            bool is_misfit;
+            bool is_misfit, is_deferred;
+            enum claim claim;
+            uint64_t order; /* of its message, among all that were matched */
+            char *out;      /* while the payload is in memory of the work's own instead */
         } message;
         struct {
             struct transfer_by_mpi *transfers;

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
+from mpicoll._clock import awake
 from mpicoll._engine.inner import Program
 from mpicoll._gpu.device import DeviceChoice, Gpu, NoGpu
 from mpicoll._gpu.nccl import watchdog
@@ -87,7 +88,7 @@ class Connection:
 @contextmanager
 def _watched(deed: str = "aborting a communicator") -> Iterator[None]:
     key = object()
-    watchdog.inside[key] = deed, time.monotonic() + _LOCAL_CALL_SECONDS
+    watchdog.inside[key] = deed, awake() + _LOCAL_CALL_SECONDS
     try:
         yield
     finally:

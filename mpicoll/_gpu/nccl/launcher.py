@@ -10,6 +10,7 @@ import numpy as np
 
 from mpicoll._arrays.buffers import Buffer
 from mpicoll._arrays.device_buffer import DeviceBuffer
+from mpicoll._clock import awake, awake_at
 from mpicoll._engine.inner import Inner, Messages, Program
 from mpicoll._gpu.nccl import watchdog
 from mpicoll._gpu.nccl.connection import Connection, failure
@@ -36,7 +37,9 @@ class Launcher(Transport):
     @contextmanager
     def _inside_nccl(self) -> Iterator[None]:
         work = self.work
-        watchdog.inside[work] = work.call, work.deadline
+        now = awake()
+        started = now if work.started is None else awake_at(work.started)
+        watchdog.inside[work] = work.call, work.timeout and started + work.timeout
         try:
             with work.gpu.current():
                 yield

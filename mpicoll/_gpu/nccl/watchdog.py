@@ -11,10 +11,12 @@ import threading
 import time
 from functools import cache
 
-_GRACE_SECONDS = 1.0
-_CHECK_SECONDS = 0.25
+from mpicoll._clock import awake
 
-# By whatever is inside NCCL: the call's name and its deadline.
+_GRACE_SECONDS = 1.0
+_CHECK_SECONDS = 0.2
+
+# By whatever is inside NCCL: the call's name and its deadline, by `awake`.
 inside: dict[object, tuple[str, float | None]] = {}
 
 
@@ -32,7 +34,7 @@ def _watch(rank: int) -> None:
     overdue_since: dict[object, float] = {}
     while True:
         time.sleep(_CHECK_SECONDS)
-        now, entries = time.monotonic(), inside.copy()
+        now, entries = awake(), inside.copy()
         overdue_since = {
             key: overdue_since.get(key, now)
             for key, (_, deadline) in entries.items()

@@ -95,6 +95,15 @@ class Wrapper(Group):
         for child in self._children:
             child._milestone = value
 
+    @property
+    def _is_ahead(self) -> bool:
+        return any(child._is_ahead for child in self._children)
+
+    @_is_ahead.setter
+    def _is_ahead(self, value: bool) -> None:
+        for child in self._children:
+            child._is_ahead = value
+
     def history(self) -> list[CallRecord]:
         return self._first.history()
 

@@ -77,8 +77,11 @@ class _SwallowedWork(RelayedWork):
         return self._stand_in if self._swallows() else self._inner._result()
 
     def _settle(self, timeout: float | None, /) -> BaseException | None:
-        error = super()._settle(timeout)
-        return None if self._swallows() else error
+        try:
+            error = super()._settle(timeout)
+            return None if self._swallows() else error
+        finally:
+            del self
 
     def wait_stream(self) -> Any:
         try:

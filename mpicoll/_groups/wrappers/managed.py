@@ -10,7 +10,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from mpicoll._calls import names
 from mpicoll._calls.recipe import Recipe
+from mpicoll._engine._native import stage_receives
 from mpicoll._groups.wrappers.error_swallowing import ErrorSwallowing
 from mpicoll._settings import checked_count
 from mpicoll.errors import CollectiveError, MismatchError, logger, name_call, name_ranks, quote
@@ -56,6 +58,7 @@ class Managed(ErrorSwallowing):
         self._last_failure: tuple[int, int] | None = None
         self._successor: Group | None = None
         super().__init__(group)
+        stage_receives()  # a step that is redone reuses its buffers
 
     @property
     def step(self) -> int:
@@ -105,8 +108,15 @@ class Managed(ErrorSwallowing):
         self._swallows = (self._successor or group)._milestone < milestone
         return not self._swallows
 
+    def _shrink_level(self) -> Group:
+        """Every survivor redoes the whole step, so none is ahead."""
+        successor = self._first._shrink()
+        successor._is_ahead = False
+        names.hand_over(self._first, successor)
+        return successor
+
     def _shrink_after(self, error: Exception) -> Group:
-        successor = self._first.shrink()
+        successor = self._shrink_level()
         # Counted by what the survivors agreed on, so that all give up at the same step.
         failure = successor._milestone, successor.size
         self._retries = self._retries + 1 if failure == self._last_failure else 1
@@ -191,7 +201,7 @@ class Managed(ErrorSwallowing):
 
     def _shrink(self) -> Group:
         successor = Managed(
-            self._successor or self._first.shrink(),
+            self._successor or self._shrink_level(),
             min_size=self._min_size,
             state_dict=self._save,
             load_state_dict=self._load,

@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from threading import RLock
+from threading import RLock, get_ident
 from time import monotonic
 from typing import Any
 
 from mpicoll._calls.recipe import Recipe
-from mpicoll._engine._native import check_entry
+from mpicoll._engine._native import check_entry, is_in_callback
 from mpicoll._engine.call import POINT_TO_POINT, Kind
-from mpicoll._engine.progress import callbacks
 from mpicoll._faults.cause import Cause
 from mpicoll._groups.wrappers.base import Wrapper, checked_group, make_from_each
 from mpicoll._trace.history import LENGTH, CallRecord
@@ -34,11 +33,11 @@ def _after(works: Sequence[Work], action: Callable[[], object]) -> None:
 class _OrderedWork(RelayedWork):
     """Ends once its own call has, and the calls that went to other children before it."""
 
-    __slots__ = ("_earlier",)
+    __slots__ = ("_earlier", "_waits")
 
-    def __init__(self, inner: Work, earlier: Sequence[Work]) -> None:
+    def __init__(self, inner: Work, earlier: Sequence[Work], waits: dict[int, Work]) -> None:
         super().__init__(inner)
-        self._earlier = earlier
+        self._earlier, self._waits = earlier, waits
 
     def _has_ended(self) -> bool:
         return self._inner._has_ended() and all(work._has_ended() for work in self._earlier)
@@ -48,9 +47,17 @@ class _OrderedWork(RelayedWork):
 
     def _await(self, timeout: float | None = None) -> bool:
         start = monotonic()
-        for work in (self._inner, *self._earlier):
-            if not work._await(timeout and max(timeout - (monotonic() - start), min(timeout, 0))):
-                return False
+        is_own = (thread := get_ident()) == self._operation.thread and not is_in_callback()
+        try:
+            if is_own:
+                self._waits[thread] = self._inner
+            for work in (self._inner, *self._earlier):
+                left = timeout and max(timeout - (monotonic() - start), min(timeout, 0))
+                if not work._await(left):
+                    return False
+        finally:
+            if is_own:
+                self._waits.pop(thread, None)
         self._earlier = ()  # which hold their results
         return True
 
@@ -92,6 +99,7 @@ class RoundRobin(Wrapper):
         self._pending: dict[int, Work] = {}  # by child: its latest collective, until that ends
         self._lock = RLock()  # callbacks change that from other threads
         self._caller = RLock()  # held by the thread that is inside a collective
+        self._waits: dict[int, Work] = {}  # by thread: its own nonblocking one, while it waits
 
     def _wrap(self, children: Sequence[Group]) -> Group:
         return RoundRobin(children)
@@ -145,16 +153,13 @@ class RoundRobin(Wrapper):
                 self._caller.release()
 
     def _enter(self, kind: Kind) -> bool:
-        """A group's check for a second thread. No child can make it, as each sees one of them.
-
-        The first thread's call fails too: on another rank it may have met the second's.
-        """
-        if callbacks.depth or kind in POINT_TO_POINT:
+        """A group's check for a second thread. No child can make it, as each sees one of them."""
+        if is_in_callback() or kind in POINT_TO_POINT:
             return False
-        if self._caller.acquire(False):
+        others = (work for thread, work in list(self._waits.items()) if thread != get_ident())
+        if (not self._waits or all(w._has_ended() for w in others)) and self._caller.acquire(False):
             return True
-        deed = "issued collectives from two threads at once, which ranks may pair wrongly"
-        cause = Cause.fault_of(self.rank, f"{deed}. Give each thread a group of its own")
+        cause = Cause.two_threads(self.rank)
         self._break(cause)
         raise cause.error(name_call(str(kind), self.name), self.rank)
 
@@ -209,7 +214,7 @@ class RoundRobin(Wrapper):
             earlier = [other for child, other in self._pending.items() if child != turn]
             self._pending[turn] = work
         work.add_done_callback(partial(self._retire, turn, earlier))
-        return _OrderedWork(work, earlier)
+        return _OrderedWork(work, earlier, self._waits)
 
     def _retire(self, turn: int, earlier: Sequence[Work], work: Work) -> None:
         with self._lock:
