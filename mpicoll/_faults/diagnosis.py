@@ -77,6 +77,12 @@ def diagnose(context: str, reports: list[Report]) -> Exception | None:
             f"{context}: {name_ranks(faulty)} passed a Python int that does not fit in int64. "
             f"{_UNHARMED}"
         )
+    if faulty and all(str(reports[rank].fault).startswith("MemoryError") for rank in faulty):
+        return PeerError(
+            f"{context}: memory ran out on {name_ranks(faulty)}. Rank {faulty[0]} raised "
+            f"{reports[faulty[0]].fault}\nFree some there, or move less at once. {_UNHARMED}",
+            faulty,
+        )
     if faulty:
         return PeerError(
             f"{context}: {name_ranks(faulty)} passed a bad argument. Rank {faulty[0]} raised "

@@ -46,6 +46,7 @@ class GroupState:
         self.lock = Lock()
         self.is_forgiven = False  # broken, but all ranks have met again since
         self.abort_transports = abort_transports
+        self._lacks_memory = False  # that is why it broke
         self._watch = Watch(group, control, settings.warn_after())
         self._cause: Cause | None = None
         self._manner = ""  # in which this rank left, if the group did not break
@@ -195,6 +196,7 @@ class GroupState:
 
     def crash(self, error: BaseException) -> None:
         """For a holder of the lock, as is `fail_transport`."""
+        self._lacks_memory |= isinstance(error, MemoryError) and not self.engine.is_halted
         self._break(self._cut_short(error))
 
     def fail_transport(self, failure: Exception) -> None:
@@ -230,7 +232,8 @@ class GroupState:
         self._is_settled = True
 
     def _error_for(self, operation: Operation, cause: Cause) -> Exception:
-        return cause.error(name_call(str(operation.kind), self.group), self.control.rank)
+        error = cause.error(name_call(str(operation.kind), self.group), self.control.rank)
+        return MemoryError(str(error)) if self._lacks_memory else error
 
     def close(self, manner: str) -> None:
         """Waits for pending work, but for receives that nothing has matched."""

@@ -155,3 +155,16 @@ def test_objects_that_lack_memory_and_handlers_of_every_form():
         """,
         ranks=None,
     )
+
+
+@pytest.mark.parametrize("ranks", [2, (1, 1)], ids=str)
+def test_a_rank_with_too_little_memory_for_a_message(ranks):
+    source = """
+        for suffix in "", "_object":
+            with world.dup() as group, short_on(1):
+                if world.rank:
+                    getattr(group, "recv" + suffix)(0)
+                else:
+                    getattr(group, "send" + suffix)(halves[0], 1)
+    """
+    check(SHORTAGE + textwrap.dedent(source), ranks=ranks)

@@ -170,15 +170,15 @@ def test_a_read_only_interface_is_no_out(world):
 
 
 @needs_torch
-def test_tensors_keep_their_kind_and_lose_their_history(world):
+def test_tensors_keep_their_kind(world):
     import torch
 
     values = np.array([1 + 2j, 3 - 1j], "c8")
     x = torch.from_numpy(values).cuda().requires_grad_()
     result = world.allreduce(x.conj())
     assert isinstance(result, torch.Tensor)
-    assert not result.requires_grad
-    assert fetch(result).tolist() == (values.conj() * world.size).tolist()
+    assert result.requires_grad
+    assert fetch(result.detach()).tolist() == (values.conj() * world.size).tolist()
     with pytest.raises(ValueError, match="conjugated"):
         world.allreduce(x, out=x.conj())
 

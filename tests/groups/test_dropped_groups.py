@@ -22,6 +22,7 @@ def test_dropped_groups_are_freed(ranks):
             lambda: mpicoll.from_mpi(world.mpi_comm),
             lambda: world.subgroup(range(world.size)),
             lambda: mpicoll.RoundRobin([world.dup(), world.dup()]),
+            lambda: mpicoll.ErrorSwallowing(world.dup()),
         ]
         for make in makers * 10:
             assert make().allreduce(1) == world.size

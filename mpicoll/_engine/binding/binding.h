@@ -166,6 +166,13 @@ PyObject *allocate_tensor(struct array *, PyObject *like);
 PyObject *view_tensor(PyObject *module, PyObject *tensor);
 PyObject *use_exchange_api(PyObject *module, PyObject *wanted);
 void forget_error(void);
+/* Tells autograd that the tensors in `out` are written. False with any error. */
+bool bump_versions(const Operation *);
+static inline bool note_writes(const Operation *operation)
+{
+    return !operation->work.has_out || PyArray_CheckExact(operation->out) ||
+           bump_versions(operation);
+}
 
 /* arrays.c, likewise. What the memory needs is kept alive by the operation. */
 void arrays_init(void);

@@ -1,4 +1,4 @@
-/* A method that only hands its arguments on, run without a Python frame. frameless.py makes them. */
+/* A method that only hands its arguments on, run with no Python frame. frameless.py makes them. */
 #include "binding.h"
 
 enum { MOST_FIELDS = 12 };
@@ -123,7 +123,8 @@ static PyObject *bind(PyObject *self, PyObject *instance, UNUSED PyObject *type)
 
 PyTypeObject FramelessType = {
     PyVarObject_HEAD_INIT(NULL, 0)
-    .tp_name = "mpicoll._engine._native.Frameless",
+    /* torch.compile binds `self` only for the kinds of C method whose names it knows. */
+    .tp_name = "mpicoll._engine._native.cython_function_or_method",
     .tp_basicsize = sizeof(Frameless),
     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_VECTORCALL | Py_TPFLAGS_METHOD_DESCRIPTOR,
     .tp_new = create,

@@ -333,7 +333,8 @@ static PyObject *get_transfers(Operation *self, UNUSED void *closure)
         PyObject *item =
             half ? Py_BuildValue("iiLii", half->peer, half->tag,
                                  index ? -1 : (long long)half->number,
-                                 half->stage != (index ? WAITING : OFFERED), half->stage == COMPLETE)
+                                 half->stage != (index ? WAITING : OFFERED),
+                                 half->stage == COMPLETE)
                  : Py_BuildValue("iiLii", work->trade.transfers[settled + index - 2].peer, -1, -1LL,
                                  true, false);
         if (!item || PyList_Append(list, item) < 0)

@@ -43,6 +43,9 @@ static void settle_outcome(Operation *operation, PyObject **interruption)
             PyErr_Format(PyExc_MemoryError, "some rank has no memory for the library's records");
     else
         result = operation->is_answered ? Py_NewRef(operation->result) : make_result(operation);
+    /* Again, for a graph that was built while the call was pending. */
+    if (result && !operation->is_blocking && !note_writes(operation))
+        Py_CLEAR(result);
     if (result && operation->task)
         Py_SETREF(result, PyObject_CallMethod(operation->task, "conclude", "(O)", result));
     if (result)

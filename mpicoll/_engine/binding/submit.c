@@ -168,7 +168,7 @@ static Operation *submit(Engine *self, PyObject *const *args, Py_ssize_t nargs, 
     shown.ndim = NO_ARRAY;
     operation->is_blocking = is_blocking;
     operation->started = now;
-    if (!describe(operation, &call, &shown)) {
+    if (!describe(operation, &call, &shown) || !note_writes(operation)) {
         PyObject *fault = PyErr_Occurred() ? take_error() : NULL;
         Py_DECREF(operation);
         if (fault)
@@ -206,7 +206,8 @@ STRAIGHT PyObject *engine_run(Engine *self, PyObject *const *args, Py_ssize_t na
 {
     bool has_entered = false;
     Operation *operation = submit(self, args, nargs, true, &has_entered);
-    int outcome = operation ? wait_for(&(struct goal){self, operation, .has_polled = true}, -1) : -1;
+    struct goal goal = {self, operation, .has_polled = true};
+    int outcome = operation ? wait_for(&goal, -1) : -1;
     if (has_entered)
         self->caller = NULL;
     if (!operation)

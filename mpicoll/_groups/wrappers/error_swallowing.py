@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -27,11 +28,11 @@ class _Record:
     `unseen` until the program looks, which it does at the same point on every rank.
     """
 
-    def __init__(self, on_first: Callable[[_Record, Exception], None]) -> None:
+    def __init__(self, owner: ErrorSwallowing) -> None:
         self.error: Exception | None = None
         self.unseen: CollectiveError | None = None
         self.pending: dict[Work, None] = {}
-        self._on_first = on_first
+        self._owner = weakref.ref(owner)  # so that a dropped group is freed
 
     def watch(self, work: Work) -> None:
         self.pending[work] = None
@@ -51,7 +52,8 @@ class _Record:
             lagging = next((e for e in ended if isinstance(e, CollectiveError)), None)
             if (first := self.unseen or lagging or latest) is not None:
                 self.error = first
-                self._on_first(self, first)
+                if (owner := self._owner()) is not None and owner._record is self:
+                    owner._on_first_error(first)
         return self.error
 
 
@@ -129,11 +131,7 @@ class ErrorSwallowing(Wrapper):
                 raise ValueError("a wrapper cannot wrap itself. Pass the plain group")
             below += inner._children if isinstance(inner, Wrapper) else ()
         self._adopt([group])
-        self._record = _Record(self._tell_of_first_error)
-
-    def _tell_of_first_error(self, record: _Record, error: Exception) -> None:
-        if record is self._record:
-            self._on_first_error(error)
+        self._record = _Record(self)
 
     def _on_first_error(self, error: Exception) -> None:
         """For subclasses. Runs as `error` is set, at most once for each `configure`."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -28,6 +29,11 @@ def _after(works: Sequence[Work], action: Callable[[], object]) -> None:
             work._when_ended(partial(_after, works, action))
             return
     action()
+
+
+def _spread_break_of(reference: weakref.ref[RoundRobin]) -> None:
+    if (group := reference()) is not None:
+        group._spread_break()
 
 
 class _OrderedWork(RelayedWork):
@@ -196,7 +202,8 @@ class RoundRobin(Wrapper):
     def _submit(self, *call: Any) -> Work:
         if call[0] in POINT_TO_POINT:
             work = self._first._submit(*call)
-            work._when_ended(self._spread_break)  # which leaves the program free to drop it
+            # This leaves the program free to drop the work, and the group.
+            work._when_ended(partial(_spread_break_of, weakref.ref(self)))
             return work
         has_entered = self._enter(call[0])
         turn = self._turn
