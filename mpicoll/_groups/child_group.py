@@ -24,6 +24,9 @@ class _Refuser:
     def tend(self) -> None:
         """It has no work to look after."""
 
+    def break_for_threads(self) -> None:
+        """It is refused before that."""
+
     def vet(self, operation: Operation, /) -> None:
         self.refuse(operation.kind)
 
