@@ -244,7 +244,7 @@ def test_a_forked_child_is_refused_and_leaves_the_parents_group_alone(ranks, end
                 world.ibarrier,
                 lambda: world.send(1, 0),
                 pending.wait,
-                mpicoll.init,
+                lambda: mpicoll.init().barrier(),
             ):
                 with raises(GroupClosedError, "fork"):
                     call()
@@ -253,11 +253,6 @@ def test_a_forked_child_is_refused_and_leaves_the_parents_group_alone(ranks, end
             announce("refused", world.rank)
 
         ending = sys.argv[1]
-        if ending in ("sys.exit", "exception"):
-            import mpi4py
-
-            # Where mpi4py has started MPI, it finalizes it in any child that exits this way.
-            mpi4py.rc.initialize = False
         world = mpicoll.init()
         assert (world.allreduce(np.ones(3)) == 2).all()
         pending = world.irecv(1 - world.rank)
