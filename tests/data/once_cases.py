@@ -46,7 +46,7 @@ def first(pair):
 
 
 def draw_pipeline(draw, length):
-    """A counted pipeline of range(length), and how many items go into one of its own."""
+    """A counted pipeline of range(length), how many go into an item, and its steps in lockstep."""
     pipe, unit = Pipe(Files(range(length))), 1
     if draw.random() < 0.3:
         pipe = pipe.zip(Pipe(range(length + 2))).map(first, pure=True)
@@ -62,15 +62,15 @@ def draw_pipeline(draw, length):
             pipe, unit = pipe.batch(n), unit * n
         else:
             pipe = pipe.map(lambda x: x) if step == "map" else pipe.fullsync()
-    return pipe, unit, "fullsync" in steps
+    return pipe, unit, steps[steps.index("fullsync") :] if "fullsync" in steps else []
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("TEST_DRAWS", 24))))
 def test_each_item_comes_once_whatever_the_ranks_and_workers(world, groups, seed):
     draw = random.Random(seed)
     length = draw.randrange(81, 200)
-    pipe, unit, is_synced = draw_pipeline(draw, length)
-    got, states = [], None
+    pipe, unit, in_lockstep = draw_pipeline(draw, length)
+    got, states, is_synced, surplus = [], None, bool(in_lockstep), 0
     for part in range(3, -1, -1):
         ranks, workers = draw.randint(1, world.size), draw.choice([0, 0, 1, 3])
         cuts = [draw.randrange(2 + length // unit // ranks // 2) for _ in range(ranks)]
@@ -83,11 +83,13 @@ def test_each_item_comes_once_whatever_the_ranks_and_workers(world, groups, seed
                 mine = list(islice(loader, most))
                 state = json.dumps(loader.state_dict())
         got += everyones(world, mine)
+        # Only the ranks that end the epoch drop any, which they have after a last short batch.
+        surplus = max(unit * (ranks - 1) * is_synced, surplus * ("batch" in in_lockstep))
         states = [json.loads(state) for state in world.allgather_object(state) if state]
         if all(state["epoch"] for state in states):
             break
     assert len(got) == len(set(got)) and set(got) <= set(range(length))
-    assert length - len(got) <= (unit * (ranks - 1) if is_synced else 0)
+    assert length - len(got) <= surplus
 
 
 @pytest.mark.parametrize("seed", range(8))
