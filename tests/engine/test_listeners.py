@@ -342,3 +342,18 @@ def test_a_send_that_can_still_be_received_is_not_called_stuck():
         ranks=2,
     )
     assert job.stderr.count("unless another thread receives") == 2, job
+
+
+def test_a_skipped_message_needs_no_peer():
+    check_pair(
+        """
+        group = world.dup()
+        if world.rank == 1:
+            group.close()
+        while world.rank == 0 and not group._state.control.goodbyes:
+            group._is_usable()
+        if world.rank == 0:
+            assert group.recv(None) is group.send(1, None) is group.sendrecv(1, None, None) is None
+        """,
+        ranks=2,
+    )

@@ -328,7 +328,7 @@ static PyObject *get_transfers(Operation *self, UNUSED void *closure)
     PyObject *list = PyList_New(0);
     for (size_t index = 0; list && index < 2 + count - settled; index++) {
         const struct half *half = index < 2 ? &halves[index] : NULL;
-        if (half ? half->stage == ABSENT : self->is_concluded)
+        if (half ? half->stage == ABSENT || half->peer == NO_PEER : self->is_concluded)
             continue;
         PyObject *item =
             half ? Py_BuildValue("iiLii", half->peer, half->tag,
