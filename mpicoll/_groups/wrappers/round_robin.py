@@ -20,6 +20,7 @@ from mpicoll.errors import GroupClosedError, name_call, shorten
 from mpicoll.group import Group
 from mpicoll.work import RelayedWork, Work
 
+_CONNECT = Kind.CONNECT  # a look at the enum takes a tenth of a small call
 _MADE_ON_ALL = frozenset(map(str, (Kind.CONNECT, Kind.SPLIT, Kind.SPLIT_BY_NODE, Kind.DUP)))
 
 
@@ -131,7 +132,7 @@ class RoundRobin(Wrapper):
 
     def _run(self, *call: Any) -> Any:
         kind = call[0]
-        if kind is Kind.CONNECT:
+        if kind is _CONNECT:
             with self._turn_for(kind) as children:
                 for child in children:
                     child._run(kind)
@@ -162,12 +163,15 @@ class RoundRobin(Wrapper):
         """A group's check for a second thread. No child can make it, as each sees one of them."""
         if is_in_callback() or kind in POINT_TO_POINT:
             return False
-        others = (work for thread, work in list(self._waits.items()) if thread != get_ident())
-        if (not self._waits or all(w._has_ended() for w in others)) and self._caller.acquire(False):
+        if not (self._waits and self._is_awaited_elsewhere()) and self._caller.acquire(False):
             return True
         cause = Cause.two_threads(self.rank)
         self._break(cause)
         raise cause.error(name_call(str(kind), self.name), self.rank)
+
+    def _is_awaited_elsewhere(self) -> bool:
+        waits = list(self._waits.items())
+        return any(thread != get_ident() and not work._has_ended() for thread, work in waits)
 
     def _derive(self, recipe: Recipe) -> Group | None:
         with self._turn_for(recipe.kind) as children:
