@@ -6,7 +6,8 @@ The names in `__all__` are the public interface. The modules behind them are pri
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from mpicoll._engine.call import ANY_SOURCE
+from mpicoll._calls.messages import Status
+from mpicoll._engine.call import ANY_SOURCE, ANY_TAG
 from mpicoll._groups.dummy import Dummy
 from mpicoll._groups.world import declare_groups, from_mpi, get_group, has_group, init
 from mpicoll._groups.wrappers.error_swallowing import ErrorSwallowing
@@ -23,12 +24,13 @@ from mpicoll.errors import (
     PeerError,
 )
 from mpicoll.group import Group
-from mpicoll.work import Work, wait_all
+from mpicoll.work import Work, as_completed, wait_all
 
 __version__ = "0.1.0"
 
 __all__ = [
     "ANY_SOURCE",
+    "ANY_TAG",
     "CallRecord",
     "CollectiveError",
     "CollectiveTimeout",
@@ -41,7 +43,9 @@ __all__ = [
     "MismatchError",
     "PeerError",
     "RoundRobin",
+    "Status",
     "Work",
+    "as_completed",
     "declare_groups",
     "from_mpi",
     "get_group",

@@ -11,6 +11,7 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, Protocol, cast, overload
 
 from mpicoll._calls import names
+from mpicoll._calls.messages import Status
 from mpicoll._calls.recipe import Recipe, checked_ranks, is_undefined
 from mpicoll._engine.call import (
     ALLGATHER,
@@ -20,6 +21,7 @@ from mpicoll._engine.call import (
     ALLREDUCE_MANY,
     ALLTOALL,
     ALLTOALLV,
+    ANY_SOURCE,
     BARRIER,
     BROADCAST,
     BROADCAST_MANY,
@@ -28,6 +30,7 @@ from mpicoll._engine.call import (
     GATHER,
     GATHER_OBJECT,
     GATHERV,
+    PROBE,
     RECV,
     RECV_OBJECT,
     REDUCE,
@@ -41,6 +44,7 @@ from mpicoll._engine.call import (
     SENDRECV,
     Kind,
     Source,
+    Tag,
 )
 from mpicoll._engine.frameless import frameless
 from mpicoll._faults import repeats
@@ -471,20 +475,20 @@ class Group(ABC):
         self,
         src: int | Source | None,
         *,
-        tag: int = 0,
+        tag: int | Tag = 0,
         out: A | None = None,
         return_source: Literal[False] = False,
     ) -> A: ...
     @overload
     def recv(
-        self, src: int | Source | None, *, tag: int = 0, out: Any = None, return_source: bool
+        self, src: int | Source | None, *, tag: int | Tag = 0, out: Any = None, return_source: bool
     ) -> Any: ...
     @frameless
     def recv(
         self,
         src: int | Source | None,
         *,
-        tag: int = 0,
+        tag: int | Tag = 0,
         out: Any = None,
         return_source: bool = False,
     ) -> Any:
@@ -510,6 +514,33 @@ class Group(ABC):
         An `out` of another dtype or shape is a MismatchError, and the message is consumed.
         """
         return self._run(SENDRECV, x, out, None, 0, None, dst, src, tag)
+
+    @overload
+    def probe(
+        self, src: int | Source = ANY_SOURCE, tag: int | Tag = 0, *, timeout: None = None
+    ) -> Status: ...
+    @overload
+    def probe(
+        self,
+        src: int | Source | None = ANY_SOURCE,
+        tag: int | Tag = 0,
+        *,
+        timeout: float | None = None,
+    ) -> Status | None: ...
+    @frameless
+    def probe(
+        self,
+        src: int | Source | None = ANY_SOURCE,
+        tag: int | Tag = 0,
+        *,
+        timeout: float | None = None,
+    ) -> Status | None:
+        """The sender, tag, dtype and shape of the message that a receive would take. It stays.
+
+        With `timeout`, in place of the group's, the result is None once that has passed; 0 polls.
+        None for `src` skips the call.
+        """
+        return self._run(PROBE, timeout, None, None, 0, None, None, src, tag)
 
     # Anything that pickles
 
@@ -543,7 +574,7 @@ class Group(ABC):
 
     @frameless
     def recv_object(
-        self, src: int | Source | None, *, tag: int = 0, return_source: bool = False
+        self, src: int | Source | None, *, tag: int | Tag = 0, return_source: bool = False
     ) -> Any:
         """The next object from `src` with this tag; with `return_source`, also its sender.
 
@@ -781,20 +812,20 @@ class Group(ABC):
         self,
         src: int | Source | None,
         *,
-        tag: int = 0,
+        tag: int | Tag = 0,
         out: A | None = None,
         return_source: Literal[False] = False,
     ) -> Work[A]: ...
     @overload
     def irecv(
-        self, src: int | Source | None, *, tag: int = 0, out: Any = None, return_source: bool
+        self, src: int | Source | None, *, tag: int | Tag = 0, out: Any = None, return_source: bool
     ) -> Work[Any]: ...
     @frameless
     def irecv(
         self,
         src: int | Source | None,
         *,
-        tag: int = 0,
+        tag: int | Tag = 0,
         out: Any = None,
         return_source: bool = False,
     ) -> Work[Any]:
@@ -826,3 +857,15 @@ class Group(ABC):
         Leave the input and `out` alone until then.
         """
         return self._submit(SENDRECV, x, out, None, 0, None, dst, src, tag)
+
+    @frameless
+    def isend_object(self, obj: Any, dst: int | None, *, tag: int = 0) -> Work[None]:
+        """As `send_object`, but it returns at once. The object is pickled now, so it may change."""
+        return self._submit(SEND_OBJECT, obj, None, None, 0, None, dst, None, tag)
+
+    @frameless
+    def irecv_object(
+        self, src: int | Source | None, *, tag: int | Tag = 0, return_source: bool = False
+    ) -> Work[Any]:
+        """As `recv_object`, but it returns at once. `wait()` gives the result or the error."""
+        return self._submit(RECV_OBJECT, None, None, None, 0, None, None, src, tag, return_source)

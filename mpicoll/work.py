@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import partial
+from time import monotonic
 from typing import TYPE_CHECKING, Any, Generic
 
+from mpicoll._calls.messages import checked_seconds
 from mpicoll._engine import _native, progress
 from mpicoll._engine.call import Kind
 from mpicoll._engine.frameless import frameless
+from mpicoll._faults.any_of import AnyOf
 from mpicoll._gpu.kinds import order_streams_after
 from mpicoll.errors import Withdrawn
 
@@ -54,6 +60,22 @@ class Work(_native.Handle, Generic[T]):
     def done(self) -> bool:
         """Whether the call has ended, well or badly. Never blocks, and never raises its error."""
         return self._operation.poll()
+
+    def cancel(self) -> bool:
+        """Withdraws a receive that no message has matched, and says whether it is now withdrawn.
+
+        If so, `wait` raises `concurrent.futures.CancelledError`. Any other call goes on.
+        """
+        from concurrent.futures import CancelledError  # slow to import
+
+        operation = self._operation
+        if not operation.done and operation.kind in (Kind.RECV, Kind.RECV_OBJECT):
+            _native.check_entry(operation.engine)
+            receive = operation.receive or operation
+            if receive.withdraw(CancelledError(f"{operation.kind} was cancelled")):
+                self._reports = False
+                self._await()
+        return isinstance(operation.error, CancelledError)
 
     def add_done_callback(self, callback: Callable[[Work[T]], object]) -> None:
         """Calls `callback(work)` when the call ends, on whichever thread ends it; or now."""
@@ -180,6 +202,60 @@ def wait_all(works: Iterable[Work[T]]) -> list[T]:
     for work in finished:
         work._settle(None)
     return [work._take(None) for work in finished]
+
+
+def as_completed(works: Iterable[Work[T]], timeout: float | None = None) -> Iterator[Work[T]]:
+    """Each work once, as it ends, well or badly.
+
+    If `timeout` seconds pass from this call, raises plain `TimeoutError`, as `wait` does.
+    """
+    seconds, listed = checked_seconds(timeout), list(works)
+    for work in listed:
+        if not isinstance(work, Work):
+            raise TypeError(f"works must come from calls such as irecv; got {work!r}")
+    pending = {work._operation: work for work in listed}
+    return _as_completed(pending, None if seconds is None else monotonic() + seconds)
+
+
+def _as_completed(
+    pending: dict[_native.Operation, Work[T]], ends_at: float | None
+) -> Iterator[Work[T]]:
+    ended: deque[_native.Operation] = deque()  # though a wrapper's work may end later
+    signals = {operation: partial(ended.append, operation) for operation in pending}
+    any_of, total = AnyOf(pending), len(pending)
+
+    def first_ended() -> Work[T] | None:
+        while ended and ended[0] not in pending:
+            ended.popleft()
+        # By index, since another thread may append meanwhile.
+        works = (pending.get(ended[index]) for index in range(len(ended)))
+        return next((work for work in works if work and work._has_ended()), None)
+
+    try:
+        for operation, signal in signals.items():
+            if not operation.done and operation.engine.is_forked:
+                operation.wait(0)  # which raises
+            if operation.add_callback(signal):
+                _native.check_entry(operation.engine)
+                operation.insist(True)
+            else:
+                signal()
+        while pending:
+            left = None if ends_at is None else max(ends_at - monotonic(), 0)
+            if not first_ended() and not any_of.wait(first_ended, left):
+                # Receives lapse here, so that one that is now dropped loses no message.
+                if not (last := [o for o, work in pending.items() if work._await(0)]):
+                    raise TimeoutError(f"{len(pending)} of {total} works are still pending")
+                ended.extend(last)
+            if work := first_ended():
+                del pending[work._operation], signals[work._operation]
+                work.done()
+                yield work
+    finally:
+        for operation, signal in signals.items():
+            with suppress(ValueError):
+                (operation.callbacks or []).remove(signal)
+        pending.clear()  # else a traceback would keep receives from being withdrawn
 
 
 _native.install(work_type=Work, withdrawn=Withdrawn)

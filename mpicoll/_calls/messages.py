@@ -6,6 +6,7 @@ its dtype and shape. The payload follows over NCCL, or on an MPI tag of its own.
 
 from __future__ import annotations
 
+import numbers
 import pickle
 from collections import Counter
 from typing import Any, NamedTuple
@@ -14,15 +15,15 @@ import numpy as np
 
 from mpicoll._arrays.buffers import HostBuffer, as_bytes
 from mpicoll._arrays.device_buffer import DeviceBuffer
-from mpicoll._arrays.dtypes import Origin, Spec, read_note, spec_of, write_note
+from mpicoll._arrays.dtypes import Origin, Spec, numpy_dtype, read_note, spec_of, write_note
 from mpicoll._arrays.overlap import apart_from
 from mpicoll._calls.arguments import Arrays, Input, Out
 from mpicoll._calls.objects import check_pickles
 from mpicoll._calls.plan import Plan
-from mpicoll._engine import tags
+from mpicoll._engine import _native, tags
 from mpicoll._engine._native import Operation
 from mpicoll._engine.call import ANY_SOURCE, Call, Kind, checked_rank, checked_tag
-from mpicoll._engine.inner import ENVELOPE, Messages, Program
+from mpicoll._engine.inner import ENVELOPE, Messages, Program, failing
 from mpicoll._gpu.routing import Router
 from mpicoll.errors import MismatchError, Refusal, TransportFailure, name_call
 
@@ -31,6 +32,27 @@ class _Envelope(NamedTuple):
     note: bytes
     number: int  # of its payload, among those to this receiver
     asks: bool  # the sender waits to hear whether the receiver's array is on a GPU too
+
+
+class Status(NamedTuple):
+    """What `probe` tells of a message. An object has neither dtype nor shape."""
+
+    src: int
+    tag: int
+    dtype: np.dtype[Any] | None
+    shape: tuple[int, ...] | None
+
+
+def _status_of_gpu(src: int, tag: int, envelope: bytes) -> Status:
+    spec, _ = read_note(pickle.loads(envelope).note)
+    return Status(src, tag, numpy_dtype(spec.element), spec.shape)
+
+
+def checked_seconds(timeout: Any) -> float | None:
+    if timeout is not None and not (isinstance(timeout, numbers.Real) and float(timeout) >= 0):
+        refusal = ValueError if isinstance(timeout, numbers.Real) else TypeError
+        raise refusal(f"timeout must be None or at least 0 seconds; got {timeout!r}")
+    return None if timeout is None else float(timeout)
 
 
 def misfit(
@@ -56,13 +78,16 @@ class Messenger:
         self._tag_pairs = (tag_count - tags.FIRST_PAYLOAD) // 2
 
     def plan(self, outer: Operation, call: Call, incoming: Arrays, outgoing: Arrays) -> Plan:
-        kind, size, tag = call.kind, self._inner.size, checked_tag(call.tag)
+        kind, size, tag = call.kind, self._inner.size, checked_tag(call.tag, call.kind)
         src = dst = out = x = None
         if kind not in (Kind.SEND, Kind.SEND_OBJECT) and call.src is not None:
             src = call.src if call.src is ANY_SOURCE else checked_rank(call.src, "src", size)
             out = incoming.out(call.out)
-            if out is None and kind is not Kind.RECV_OBJECT:
+            if out is None and kind not in (Kind.RECV_OBJECT, Kind.PROBE):
                 incoming.expect_any_kind()
+        if kind is Kind.PROBE:
+            probe = Call(kind, checked_seconds(call.x), src=src, tag=tag)
+            return Plan(lambda _: failing(SystemError("the engine held a probe")), probe)
         if kind not in (Kind.RECV, Kind.RECV_OBJECT) and call.dst is not None:
             dst = checked_rank(call.dst, "dst", size)
             if kind is Kind.SEND_OBJECT:
@@ -106,6 +131,7 @@ class Messenger:
         def program(held: Operation | None) -> Program[Any]:
             halves = [] if src is None else [receive(held)]
             if held is None and x is not None and dst is not None:
+                assert isinstance(tag, int)
                 halves.append(self._send(kind, x, dst, tag, outgoing))
             if held is not None:
                 halves.append(_both_halves_of(held))
@@ -233,3 +259,6 @@ def _together(programs: list[Program[Any]], first_has_result: bool) -> Program[A
     if refusal is not None:
         raise refusal
     return result
+
+
+_native.install(status_type=Status, status_of_gpu=_status_of_gpu)

@@ -25,6 +25,7 @@ QUESTION: int
 BARE_ANSWER: int
 ENGINE_TAGS: int
 LAST_TAG: int
+ANY_TAG: int  # in a transfer
 LONGEST_NOTE: int
 JOURNAL_LENGTH: int
 ALONE_BYTES: int
@@ -88,6 +89,8 @@ class Operation:
     waits: tuple[float, float]  # seconds of the waits that are over; and when one began, or 0
     receive: Operation | None  # the inner operation by which its task receives
 
+    has_limit: bool  # a probe with a timeout of its own, which it has in place of `timeout`
+    callbacks: list[Callable[[], object]] | None  # until it ends
     task: Any
     met: int  # the flags of all ranks, at its last meeting
     lacks_memory: bool

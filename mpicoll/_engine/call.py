@@ -47,6 +47,7 @@ class Kind(enum.IntEnum):
     SENDRECV = enum.auto()
     SEND_OBJECT = enum.auto()
     RECV_OBJECT = enum.auto()
+    PROBE = enum.auto()
     SUBGROUP = enum.auto()
 
     def __str__(self) -> str:
@@ -80,6 +81,7 @@ RECV: Final = Kind.RECV
 SENDRECV: Final = Kind.SENDRECV
 SEND_OBJECT: Final = Kind.SEND_OBJECT
 RECV_OBJECT: Final = Kind.RECV_OBJECT
+PROBE: Final = Kind.PROBE
 
 REDUCTIONS = frozenset({ALLREDUCE, REDUCE, SCAN, EXSCAN, REDUCE_SCATTER})
 FROM_ROOT = frozenset(
@@ -100,7 +102,15 @@ class Source(enum.Enum):
         return "mpicoll.ANY_SOURCE"
 
 
+class Tag(enum.Enum):
+    ANY = enum.auto()
+
+    def __repr__(self) -> str:
+        return "mpicoll.ANY_TAG"
+
+
 ANY_SOURCE: Final = Source.ANY
+ANY_TAG: Final = Tag.ANY
 
 _ALONE = ". The group has only one rank. To start a job of more: mpicoll run -n 2 script.py"
 
@@ -137,8 +147,13 @@ def checked_rank(value: Any, name: str, size: int) -> int:
     return _checked_integer(value, name, size, "a rank of this group, ", _ALONE * (size == 1))
 
 
-def checked_tag(value: Any) -> int:
+def checked_tag(value: Any, kind: Kind) -> int | Tag:
+    if isinstance(value, Tag):
+        if kind in (RECV, RECV_OBJECT, PROBE):
+            return value
+        raise TypeError("a message is sent with one tag. ANY_TAG is for recv and probe")
     return _checked_integer(value, "tag", _native.LAST_TAG + 1, "")
 
 
-_native.install(kinds=tuple(Kind), any_source=ANY_SOURCE, dumps=pickle.dumps, loads=pickle.loads)
+_native.install(kinds=tuple(Kind), any_source=ANY_SOURCE, any_tag=ANY_TAG)
+_native.install(dumps=pickle.dumps, loads=pickle.loads)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import pickle
 import struct
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-from mpicoll._engine._native import BARE_ANSWER, QUESTION, Engine, Operation
+from mpicoll._engine._native import ANY_TAG, BARE_ANSWER, LAST_TAG, QUESTION, Engine, Operation
 from mpicoll._engine.call import Kind
 from mpicoll._faults.cause import Cause
 from mpicoll._faults.farewell import Farewell, Order, Report, Tally
@@ -39,6 +39,9 @@ class Transfer(NamedTuple):
     place: int  # of a send, among those with its peer and tag; else -1
     matched: int  # of a send: unless it is known to wait for its receive
     finished: int
+
+    def takes(self, tag: int) -> bool:
+        return tag == self.tag or (self.tag == ANY_TAG and tag <= LAST_TAG)
 
 
 def transfers_of(operation: Operation) -> list[Transfer]:
@@ -212,7 +215,16 @@ class Control:
         book = goodbye.book_of(self.rank)
         if transfer.place >= 0:
             return book.received.get(tag, 0) <= transfer.place
-        return not transfer.matched and book.sent.get(tag, 0) <= self.engine.counts(peer, tag)[1]
+        return not transfer.matched and not self._awaits(transfer, peer, book.sent)
+
+    def has_sent_to_itself(self, receive: Transfer) -> bool:
+        sent = {tag: count for peer, tag, count, _ in self.engine.ledger() if peer == self.rank}
+        return self._awaits(receive, self.rank, sent)
+
+    def _awaits(self, receive: Transfer, sender: int, sent: Mapping[int, int]) -> bool:
+        """Whether a message that suits it was sent, and not yet received."""
+        tags = filter(receive.takes, sent) if receive.tag == ANY_TAG else [receive.tag]
+        return any(sent.get(tag, 0) > self.engine.counts(sender, tag)[1] for tag in tags)
 
     def leftovers(self) -> Leftovers | None:
         """None while any rank may still need this one, or a packet that will come is on its way."""

@@ -78,6 +78,6 @@ class SendCycles:
     def _is_unwanted(self, sender: int, send: Transfer, messages: list[Operation]) -> bool:
         # The receives first, as another thread may match one meanwhile.
         receives = (t for o in messages for t in transfers_of(o) if t.place < 0 and not t.matched)
-        if any(t.tag == send.tag and t.peer in (sender, -1) for t in receives):
+        if any(t.takes(send.tag) and t.peer in (sender, -1) for t in receives):
             return False
         return self._control.engine.counts(sender, send.tag)[1] <= send.place

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from mpicoll._clock import awake_at
 from mpicoll._engine._native import Operation
 from mpicoll._engine.call import POINT_TO_POINT, Kind
+from mpicoll._faults import any_of
 from mpicoll._faults.cause import Cause
 from mpicoll._faults.control import Control, Transfer, invited_by, transfers_of
 from mpicoll._faults.late_ranks import Whereabouts, summarise
@@ -81,7 +82,8 @@ class Watch:
 
     def vanished(self, oldest: Operation, now: float) -> set[int]:
         """The ranks that are seen to have died with no goodbye."""
-        if now < max(self._pulse_at, awake_at(oldest.started)) + self._pulse:
+        since = 0 if oldest.has_limit else awake_at(oldest.started)  # a loop of probes is one wait
+        if now < max(self._pulse_at, since) + self._pulse:
             return set()
         self._pulse_at = now
         control = self._control
@@ -118,6 +120,8 @@ class Watch:
         if not is_listening(operation):
             return _age(operation, now)
         before, since = operation.waits
+        if not since and (wait := any_of.wait_with(operation)):
+            before, since = 0, wait.since
         since = awake_at(since) if since else self.closing_at or now
         return before + now - since
 
@@ -197,7 +201,9 @@ class Watch:
     def _is_wanted(self, operation: Operation) -> bool:
         """A listener whose senders have left fails only if the program still asks for it."""
         if not is_listening(operation) or operation.waits[1]:
-            return True
+            return not operation.has_limit
+        if wait := any_of.wait_with(operation):
+            return wait.is_hopeless_without(operation)
         # One for any source may yet get a message from this rank itself.
         if operation.is_followed and -1 not in _awaited(operation):
             return True
@@ -210,10 +216,8 @@ class Watch:
         control = self._control
         if transfer.peer >= 0:
             return [transfer.peer] if control.strands(transfer.peer, transfer) else []
-        sent, received = control.engine.counts(control.rank, transfer.tag)
-        if sent > received or not all(control.strands(peer, transfer) for peer in control.peers):
-            return []
-        return control.peers
+        is_stranded = all(control.strands(peer, transfer) for peer in control.peers)
+        return control.peers if is_stranded and not control.has_sent_to_itself(transfer) else []
 
     def _late_message(
         self, operation: Operation, messages: list[Operation], now: float

@@ -10,6 +10,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
+from mpicoll._engine._native import ANY_TAG
 from mpicoll.errors import name_ranks
 from mpicoll.notebook.reports import GroupKey, Status, Tally
 
@@ -68,10 +69,13 @@ def _messages(
     # By receiver and tag, then by sender: messages sent, less receives that name that sender.
     surplus: defaultdict[tuple[int, int], Counter[int]] = defaultdict(Counter)
     wildcards: Counter[tuple[int, int]] = Counter()
+    # The messages of a rank that asks for any tag are counted together.
+    pooled = {r for r, t in tallies.items() if any(tag == ANY_TAG for _, tag in t.receives)}
     for rank, tally in tallies.items():
         for (peer, tag), count in tally.sent.items():
-            surplus[members[peer], tag][rank] += count
-        for (source, tag), count in tally.receives.items():
+            surplus[members[peer], ANY_TAG if members[peer] in pooled else tag][rank] += count
+        for (source, asked), count in tally.receives.items():
+            tag = ANY_TAG if rank in pooled else asked
             if source is None:
                 wildcards[rank, tag] += count
             else:
@@ -79,12 +83,13 @@ def _messages(
 
     for receiver, tag in sorted({*surplus, *wildcards}):
         senders = surplus[receiver, tag]
-        unsent = f"sent the message with tag {tag} that rank {receiver} asked for"
+        message = "the message" if tag == ANY_TAG else f"the message with tag {tag}"
+        unsent = f"sent {message} that rank {receiver} asked for"
         if silent := [rank for rank in -senders if rank in ended]:
             yield Unmatched(key, tuple(sorted(silent)), unsent)
         unread = (+senders).total() - wildcards[receiver, tag]
         if unread > 0 and receiver in ended:
-            omission = f"received the message with tag {tag} from {name_ranks(+senders)}"
+            omission = f"received {message} from {name_ranks(+senders)}"
             yield Unmatched(key, (receiver,), omission)
         others = sorted(rank for rank in members if rank != receiver)
         # Until it waits, a rank may yet send to itself.

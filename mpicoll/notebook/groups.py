@@ -94,7 +94,7 @@ def _tally(group: MpiGroup) -> Tally:
         sent[peer, tag], receives[peer, tag] = sends, matches
     for operation in engine.pending():
         for transfer in map(Transfer._make, operation.transfers):
-            if transfer.place < 0 and not transfer.matched:
+            if transfer.place < 0 and not transfer.matched and not operation.has_limit:
                 receives[None if transfer.peer < 0 else transfer.peer, transfer.tag] += 1
     return Tally(engine.issued, +sent, +receives, group._has_ended())
 

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from mpicoll.testing.trials import WITH_TWINS
-
 
 @dataclass(frozen=True)
 class Outcome:
@@ -45,7 +43,7 @@ class Report:
     def __str__(self) -> str:
         rows = [("operation", "blocking", "nonblocking")]
         for name in dict.fromkeys(operation.removeprefix("i") for operation in self.outcomes):
-            twins = (name, f"i{name}") if name in WITH_TWINS else (name, "")
+            twins = name, f"i{name}"
             blocking, nonblocking = (str(self.outcomes.get(twin, "-")) for twin in twins)
             rows.append((name, "-", blocking) if name == "order" else (name, blocking, nonblocking))
         table = [f"{name:18}{first:>12}{second:>13}" for name, first, second in rows]

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from mpicoll._engine.call import ANY_SOURCE
+from mpicoll._engine.call import ANY_SOURCE, ANY_TAG
 from mpicoll.group import Group
 from mpicoll.testing.cases import EXPECTATIONS, Case, Expectation, cases_for
 from mpicoll.testing.values import Array, Memory, Wrong, compare, filler
@@ -23,7 +23,13 @@ _OBJECT_CALLS = tuple(
     f"{name}_object" for name in ("broadcast", "gather", "allgather", "scatter", "send", "recv")
 )
 WITH_TWINS = (*EXPECTATIONS, "barrier")
-OPERATIONS = (*(i + name for name in WITH_TWINS for i in ("", "i")), *_OBJECT_CALLS, "order")
+_MESSAGE_CALLS = ("isend_object", "irecv_object", "probe")
+OPERATIONS = (
+    *(i + name for name in WITH_TWINS for i in ("", "i")),
+    *_OBJECT_CALLS,
+    *_MESSAGE_CALLS,
+    "order",
+)
 
 _HOST = Memory("numpy", None)
 _HOLD_BACK_SECONDS = 0.02
@@ -143,6 +149,11 @@ class Trials:
         elif operation in _OBJECT_CALLS:
             for root in self.roots:
                 yield f"root={root}", partial(self._object_call, operation, root)
+        elif operation == "probe":
+            for length in self.sizes:
+                yield f"{length} elements", partial(self._probe, length)
+        elif operation in _MESSAGE_CALLS:
+            yield "around a ring", self._objects_in_flight
         elif name == "barrier":
             for late in self.roots[-2:]:
                 yield f"rank {late} comes last", partial(self._barrier, operation, late)
@@ -213,6 +224,28 @@ class Trials:
             if rank != root:
                 group.send_object(objects[rank], after, tag=1)
         _expect("the result", result, wanted)
+
+    def _probe(self, length: int) -> None:
+        group = self.group
+        after, before = (group.rank + 1) % group.size, (group.rank - 1) % group.size
+        sending = group.isend(self.memory.place(np.full(length, group.rank, "i8")), after, tag=3)
+        status = group.probe(before, ANY_TAG)
+        received = self.memory.fetch("the message", group.recv(before, tag=3))
+        leftover = group.probe(before, 3, timeout=0)
+        _finish(sending)
+        group.barrier()  # before the next trial's message
+        _expect("the status", tuple(status), (before, 3, np.dtype("i8"), (length,)))
+        compare("the message", received, np.full(length, before, "i8"))
+        _expect("a probe after the receive", leftover, None)
+
+    def _objects_in_flight(self) -> None:
+        group = self.group
+        after, before = (group.rank + 1) % group.size, (group.rank - 1) % group.size
+        unanswered, receiving = (group.irecv_object(before, tag=tag) for tag in (4, 5))
+        _finish(group.isend_object({"rank": group.rank}, after, tag=5))
+        result, is_cancelled = _finish(receiving), unanswered.cancel()
+        _expect("the result", result, {"rank": before})
+        _expect("the answer of cancel()", is_cancelled, True)
 
     def _barrier(self, operation: str, late: int) -> None:
         """Each rank reports to the late one once it is through, which is never before that came."""

@@ -7,6 +7,7 @@ import pytest
 pytest.importorskip("ipyparallel")
 
 from mpicoll import _tables as tables
+from mpicoll._engine._native import ANY_TAG
 from mpicoll.notebook.balance import unmatched_calls
 from mpicoll.notebook.reports import GroupKey, Status, Tally
 
@@ -31,6 +32,8 @@ def rank(collectives=0, sends=(), receives=(), *, tag=0, is_broken=False, is_wai
         ([rank(sends=[1]), rank(), rank()], {5}, (5,)),
         ([rank(sends=[1]), rank(receives=[0]), rank()], {7, 5, 3}, None),
         ([rank(sends=[1]), rank(receives=[0], tag=1), rank()], {7}, (7,)),
+        ([rank(sends=[1], tag=4), rank(receives=[0], tag=ANY_TAG), rank()], {7, 5, 3}, None),
+        ([rank(), rank(receives=[0], tag=ANY_TAG), rank()], {7}, (7,)),
         ([rank(sends=[1]), rank(receives=[0, 0]), rank()], {5, 3}, None),
         ([rank(sends=[1]), rank(receives=[ANY, ANY]), rank(sends=[1])], {7, 5, 3}, None),
         ([rank(sends=[1]), rank(receives=[ANY]), rank(sends=[1])], {5}, (5,)),

@@ -29,14 +29,14 @@ enum {
     BROADCAST_OBJECT, GATHER_OBJECT, ALLGATHER_OBJECT, SCATTER_OBJECT,
     CONNECT, ALLREDUCE_MANY, BROADCAST_MANY, SPLIT, SPLIT_BY_NODE, DUP, DECLARE_GROUPS,
     BROADCAST_SHARED, ZEROS_SHARED,
-    SEND, RECV, SENDRECV, SEND_OBJECT, RECV_OBJECT, SUBGROUP,
+    SEND, RECV, SENDRECV, SEND_OBJECT, RECV_OBJECT, PROBE, SUBGROUP,
 };
 
 /* Origin in dtypes.py. */
 enum { ORIGIN_NUMPY = 0, ORIGIN_SCALAR = 1, ORIGIN_CPU_TENSOR = 4, ORIGIN_PYTHON_INTS = 5 };
 
 enum { OP_AVG = OP_COUNT, OP_NAMES }; /* another name of the mean */
-enum { LAST_TAG = 32767, OWN_DIMS = 9, JOURNAL_LENGTH = 64 };
+enum { OWN_DIMS = 9, JOURNAL_LENGTH = 64 };
 
 /* Call in call.py, but for its kind. */
 struct call {
@@ -79,7 +79,8 @@ typedef struct Engine {
     bool is_dropped;    /* its group, by the program */
     const void *caller; /* the thread that is inside a collective */
     struct Operation *awaited; /* by that thread, if it is a nonblocking one */
-    double timeout; /* 0 for none */
+    double timeout;    /* 0 for none */
+    int64_t probed_at; /* when Python last looked after it for a probe that polls */
     uint64_t label_key, serial;
     PyObject *label, *adapter, *supervisor, *tracer, *interruption;
     struct record journal[JOURNAL_LENGTH];
@@ -98,6 +99,8 @@ typedef struct Operation {
     char is_warned, is_dropped, is_launched;
     char is_followed; /* by a callback of the program's */
     bool has_lapsed;  /* a receive's wait has timed out, and the program has not seen it end */
+    bool is_poll;     /* a probe that does not wait, which is kept out of the history */
+    bool has_limit;   /* a probe with a timeout of its own, in place of the group's */
     bool is_blocked;  /* some thread waits for it with no limit of its own */
     _Atomic bool has_ended; /* it is done, or only has to be concluded */
     bool is_done;
@@ -137,7 +140,7 @@ extern struct progress progress;
 #define HOOKS(X)                                                                                 \
     X(any_source) X(op_names) X(dumps) X(loads) X(element_info) X(dtype_of) X(as_tensor) X(quote)  \
     X(is_interruption) X(log_unseen) X(held) X(advance) X(due_callbacks) X(run_callbacks)        \
-    X(kinds) X(work_type) X(waiting) X(withdrawn)
+    X(kinds) X(work_type) X(waiting) X(withdrawn) X(any_tag) X(status_type) X(status_of_gpu)
 #define DECLARE(name) PyObject *name;
 extern struct hooks {
     HOOKS(DECLARE)
@@ -202,7 +205,13 @@ PyObject *many_result(Operation *);
 bool note_python_int(Operation *, const struct array *, PyObject *x); /* false beyond int64 */
 void note_magnitude(Operation *, const char *int64s, size_t bytes);
 
+/* probe.c, as `describe`, `wait_for` and `make_result`. */
+bool describe_probe(Operation *, const struct call *);
+int wait_for_probe(Operation *);
+PyObject *probe_result(Operation *);
+
 /* results.c: a new reference, or NULL with an error. */
+PyArray_Descr *dtype_in(const struct note *);
 PyObject *make_result(Operation *);
 
 /* operation.c */

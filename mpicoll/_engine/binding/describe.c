@@ -294,12 +294,15 @@ APART static bool describe_message(Operation *operation, const struct call *call
     struct half *send = &work->message.send, *receive = &work->message.receive;
     int kind = operation->kind, size = size_of(operation);
     bool is_object = kind >= SEND_OBJECT;
-    bool sends = kind != RECV && kind != RECV_OBJECT && call->dst != Py_None;
+    bool only_receives = kind == RECV || kind >= RECV_OBJECT;
+    bool sends = !only_receives && call->dst != Py_None;
     bool receives = kind != SEND && kind != SEND_OBJECT && call->src != Py_None;
     work->form = MESSAGE;
     send->peer = receive->peer = NO_PEER;
+    send->tag = ANY_TAG;
     /* The tag after the last is the library's own. */
-    if (!read_below(call->tag, LAST_TAG + 1 + work->is_inner, &send->tag))
+    if (!(only_receives && call->tag == hooks.any_tag) &&
+        !read_below(call->tag, LAST_TAG + 1 + work->is_inner, &send->tag))
         return false;
     receive->tag = send->tag;
     if (receives) {
@@ -348,7 +351,8 @@ bool describe(Operation *operation, const struct call *call, struct array *shown
     if (!operation->with_details && call->with_details != Py_False)
         return false;
     if (kind >= SEND)
-        return kind != SUBGROUP && describe_message(operation, call, shown);
+        return kind != SUBGROUP && describe_message(operation, call, shown) &&
+               (kind != PROBE || describe_probe(operation, call));
     if (kind == CONNECT || kind > BROADCAST_MANY ||
         !read_below(call->root, size_of(operation), &step->root))
         return false;

@@ -48,7 +48,7 @@ void journal_begin(Operation *operation, const struct array *shown, PyObject *de
 void journal_end(Operation *operation, PyObject *error_text)
 {
     struct record *record = &operation->engine->journal[operation->serial % JOURNAL_LENGTH];
-    if (record->serial == operation->serial) {
+    if (operation->serial && record->serial == operation->serial) {
         record->has_ended = true;
         replace(&record->error, error_text);
     }
@@ -60,6 +60,11 @@ static PyObject *as_peer(int peer)
            : peer == ANY_PEER ? Py_NewRef(hooks.any_source) : PyLong_FromLong(peer);
 }
 
+static PyObject *as_tag(int tag)
+{
+    return tag == ANY_TAG ? Py_NewRef(hooks.any_tag) : PyLong_FromLong(tag);
+}
+
 static PyObject *details_of(const struct record *record)
 {
     bool has_array = record->ndim >= 0, has_shape = has_array && record->ndim <= OWN_DIMS;
@@ -67,11 +72,11 @@ static PyObject *details_of(const struct record *record)
                       : has_array   ? PyLong_FromLong(record->element)
                       : record->ndim == NO_ARRAY ? Py_NewRef(Py_None)
                       : PyUnicode_FromString(record->ndim == A_LIST ? "list" : "tuple");
-    return Py_BuildValue("NNOiNNi", dtype,
+    return Py_BuildValue("NNOiNNN", dtype,
                          has_shape ? PyArray_IntTupleFromIntp(record->ndim, record->shape)
                                    : Py_NewRef(Py_None),
                          PyTuple_GET_ITEM(hooks.op_names, record->op), record->root,
-                         as_peer(record->dst), as_peer(record->src), record->tag);
+                         as_peer(record->dst), as_peer(record->src), as_tag(record->tag));
 }
 
 PyObject *journal_entry(const struct record *live)

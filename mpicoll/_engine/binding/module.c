@@ -244,7 +244,7 @@ PyMODINIT_FUNC PyInit__native(void)
          ADD(FAULTY) || ADD(UNSIZED) || ADD(HOST) || ADD(DEVICE) || ADD(IN_PLACE) || ADD(EXACT) ||
          ADD(QUESTION) || ADD(BARE_ANSWER) || ADD(ENGINE_TAGS) || ADD(LONGEST_NOTE) ||
          ADD(JOURNAL_LENGTH) || ADD(ALONE_BYTES) || ADD(BUCKET_BYTES) || ADD(LAST_TAG) ||
-         PyModule_AddStringMacro(module, MAIN_THREAD_ONLY) < 0))
+         ADD(ANY_TAG) || PyModule_AddStringMacro(module, MAIN_THREAD_ONLY) < 0))
         Py_CLEAR(module);
     return module;
 }

@@ -380,6 +380,8 @@ PyTypeObject OperationType = {
         MEMBER("is_blocked", T_BOOL, is_blocked, READONLY),
         MEMBER("is_dropped", T_BOOL, is_dropped, READONLY),
         MEMBER("has_lapsed", T_BOOL, has_lapsed, READONLY),
+        MEMBER("has_limit", T_BOOL, has_limit, READONLY),
+        MEMBER("callbacks", T_OBJECT, callbacks, READONLY),
         MEMBER("asks", T_UINT, asks, READONLY),
         MEMBER("is_followed", T_BOOL, is_followed, 0),
         MEMBER("receive", T_OBJECT, receive, 0),

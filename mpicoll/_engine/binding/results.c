@@ -4,7 +4,7 @@
 /* A result up to this size is copied, so that it owns its memory as any new array does. */
 enum { COPIED_BYTES = 16 << 10 };
 
-static PyArray_Descr *dtype_in(const struct note *note)
+PyArray_Descr *dtype_in(const struct note *note)
 {
     if (note->element >= 0)
         return dtype_of(note->element, NULL, 0);
@@ -116,6 +116,8 @@ RARE static PyObject *raise_misfit(Operation *operation)
 static PyObject *bare_result(Operation *operation)
 {
     struct work *work = &operation->work;
+    if (operation->kind == PROBE)
+        return probe_result(operation);
     if (work->form == MESSAGE && work->message.is_misfit)
         return raise_misfit(operation);
     if (work->has_out) {

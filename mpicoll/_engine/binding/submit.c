@@ -185,14 +185,14 @@ static Operation *submit(Engine *self, PyObject *const *args, Py_ssize_t nargs, 
         operation->tag = operation->work.message.send.tag;
     }
     /* A trace has the call before any peer can. Else it is noted while its post is on its way. */
-    bool is_traced = self->tracer;
+    bool is_traced = self->tracer && !operation->is_poll;
     if (is_traced)
         journal_begin(operation, &shown, details);
     Py_XDECREF(is_traced ? details : NULL);
     if (is_traced && !trace(operation))
         return discard(operation);
     bool is_queued = enqueue(operation);
-    if (is_queued && !is_traced)
+    if (is_queued && !is_traced && !operation->is_poll)
         journal_begin(operation, &shown, details);
     Py_XDECREF(is_traced ? NULL : details);
     if (is_queued)
@@ -207,7 +207,9 @@ STRAIGHT PyObject *engine_run(Engine *self, PyObject *const *args, Py_ssize_t na
     bool has_entered = false;
     Operation *operation = submit(self, args, nargs, true, &has_entered);
     struct goal goal = {self, operation, .has_polled = true};
-    int outcome = operation ? wait_for(&goal, -1) : -1;
+    int outcome = !operation             ? -1
+                  : operation->has_limit ? wait_for_probe(operation)
+                                         : wait_for(&goal, -1);
     if (has_entered)
         self->caller = NULL;
     if (!operation)

@@ -55,7 +55,7 @@ struct engine {
     struct node busy_peers;
     size_t messages, trades; /* pending */
     size_t credit; /* bytes that a rank may send another before any is received */
-    uint64_t receives, matches;
+    uint64_t receives;
     size_t unclaimed;     /* receives that have lapsed or were dropped */
     struct node deferred; /* receives that wait to learn what becomes of those */
     size_t offered; /* sends whose payload has yet to leave */

@@ -6,23 +6,35 @@
  * until it is waited for; and for as long as a dropped one's message is still on its way. */
 #include "engine.h"
 
-/* NULL only if the tag was never counted. */
+/* The receive's own tag becomes that of its message. */
+static int asked_tag(const struct work *work) { return work->message.send.tag; }
+
+/* Of the receives that may want the same messages: once any has asked for ANY_TAG, all of the
+ * program's. NULL only if nothing was ever counted there. */
 static struct mailbox *counts_of(const struct engine *engine, const struct work *work)
 {
-    return matcher_find(&engine->matcher, ANY_PEER, work->message.receive.tag);
+    bool is_pooled = engine->matcher.has_any_tag && asked_tag(work) <= LAST_TAG;
+    return matcher_find(&engine->matcher, ANY_PEER, is_pooled ? ANY_TAG : asked_tag(work));
+}
+
+static void recount(struct mailbox *counts, enum claim before, enum claim claim)
+{
+    counts->lapsed += (size_t)((claim == LAPSED) - (before == LAPSED));
+    counts->dropped += (size_t)((claim == DROPPED) - (before == DROPPED));
 }
 
 static void set_claim(struct engine *engine, struct work *work, enum claim claim)
 {
-    struct mailbox *counts = counts_of(engine, work);
     enum claim before = work->message.claim;
-    counts->lapsed += (size_t)((claim == LAPSED) - (before == LAPSED));
-    counts->dropped += (size_t)((claim == DROPPED) - (before == DROPPED));
+    int tag = asked_tag(work);
+    recount(matcher_find(&engine->matcher, ANY_PEER, tag), before, claim);
+    if (tag != ANY_TAG && tag <= LAST_TAG)
+        recount(matcher_find(&engine->matcher, ANY_PEER, ANY_TAG), before, claim);
     engine->unclaimed += (size_t)((claim != CLAIMED) - (before != CLAIMED));
     work->message.claim = claim;
 }
 
-/* Posts the deferred receives with this work's tag. If it `insists`, those up to itself. */
+/* Posts the deferred receives that count with this one. If it `insists`, those up to itself. */
 static void resume(struct engine *engine, const struct work *work, bool insists)
 {
     const struct mailbox *counts = counts_of(engine, work);
@@ -30,7 +42,7 @@ static void resume(struct engine *engine, const struct work *work, bool insists)
         return;
     EACH(at, &engine->deferred) {
         struct work *next = OWNER(at, struct work, message.receive.node);
-        if (next->message.receive.tag != work->message.receive.tag)
+        if (counts_of(engine, next) != counts)
             continue;
         list_remove(at);
         next->message.is_deferred = false;
@@ -77,7 +89,8 @@ bool message_lapse(struct engine *engine, struct work *work)
     if (work->state != RUNNING || engine->is_stopped || engine->link->failure ||
         (fills_out && !message_vacate(engine, work)))
         return false;
-    if (!mailbox_of(&engine->matcher, ANY_PEER, work->message.receive.tag)) {
+    if (!mailbox_of(&engine->matcher, ANY_PEER, asked_tag(work)) ||
+        !mailbox_of(&engine->matcher, ANY_PEER, ANY_TAG)) {
         engine->link->failure = NO_MEMORY;
         return false;
     }

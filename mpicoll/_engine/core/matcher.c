@@ -40,18 +40,32 @@ struct mailbox *matcher_find(const struct matcher *matcher, int peer, int tag)
     return mailbox;
 }
 
-struct mailbox *mailbox_of(struct matcher *matcher, int peer, int tag)
+/* The wider ones first, so that none is missing if memory runs out. */
+RARE static struct mailbox *new_mailbox(struct matcher *matcher, int peer, int tag)
 {
-    struct mailbox *mailbox = matcher_find(matcher, peer, tag);
-    if (mailbox || (matcher->count == matcher->bucket_count && !grow(matcher)) ||
+    struct mailbox made = {.peer = peer, .tag = tag}, *mailbox;
+    if (peer != ANY_PEER && tag != ANY_TAG) {
+        if (!(made.wider[OF_TAG] = mailbox_of(matcher, ANY_PEER, tag)) ||
+            (tag <= LAST_TAG && (!(made.wider[OF_PEER] = mailbox_of(matcher, peer, ANY_TAG)) ||
+                                 !(made.wider[OF_ALL] = mailbox_of(matcher, ANY_PEER, ANY_TAG)))))
+            return NULL;
+    }
+    if ((matcher->count == matcher->bucket_count && !grow(matcher)) ||
         !(mailbox = malloc(sizeof *mailbox)))
-        return mailbox;
-    *mailbox = (struct mailbox){.peer = peer, .tag = tag};
+        return NULL;
+    *mailbox = made;
+    mailbox->wider[OF_BOTH] = mailbox;
     list_init(&mailbox->receives);
     list_init(&mailbox->messages);
     insert(matcher, mailbox);
     matcher->count++;
     return mailbox;
+}
+
+struct mailbox *mailbox_of(struct matcher *matcher, int peer, int tag)
+{
+    struct mailbox *mailbox = matcher_find(matcher, peer, tag);
+    return mailbox ? mailbox : new_mailbox(matcher, peer, tag);
 }
 
 static struct half *first_receive(const struct mailbox *mailbox)
@@ -64,10 +78,11 @@ static struct half *first_receive(const struct mailbox *mailbox)
 struct half *matcher_take_receive(struct matcher *matcher, struct mailbox *mailbox)
 {
     struct half *oldest = first_receive(mailbox);
-    struct half *any =
-        matcher->any_receives ? first_receive(matcher_find(matcher, ANY_PEER, mailbox->tag)) : NULL;
-    if (any && (!oldest || any->number < oldest->number))
-        oldest = any;
+    for (int scope = OF_TAG; matcher->any_receives && scope < SCOPES; scope++) {
+        struct half *any = first_receive(mailbox->wider[scope]);
+        if (any && (!oldest || any->number < oldest->number))
+            oldest = any;
+    }
     if (oldest)
         matcher_remove_receive(matcher, oldest);
     return oldest;
@@ -75,54 +90,56 @@ struct half *matcher_take_receive(struct matcher *matcher, struct mailbox *mailb
 
 static struct early_message *message_at(const struct mailbox *mailbox, struct node *node)
 {
-    return mailbox->peer == ANY_PEER ? OWNER(node, struct early_message, of_any)
-                                     : OWNER(node, struct early_message, of_sender);
+    int scope = (mailbox->peer == ANY_PEER) * OF_TAG + (mailbox->tag == ANY_TAG) * OF_PEER;
+    return OWNER(node - scope, struct early_message, nodes);
 }
 
-/* The node before which it belongs. */
+/* The node before which it belongs: the end, unless it is put back. */
 static struct node *successor_in(struct mailbox *mailbox, const struct early_message *message)
 {
     struct node *last = mailbox->messages.previous;
-    if (!message->order || last == &mailbox->messages)
-        return &mailbox->messages;
-    if (!message_at(mailbox, last)->order || message_at(mailbox, last)->order > message->order)
+    if (last != &mailbox->messages && message_at(mailbox, last)->order > message->order)
         EACH(at, &mailbox->messages)
-            if (!message_at(mailbox, at)->order || message_at(mailbox, at)->order > message->order)
+            if (message_at(mailbox, at)->order > message->order)
                 return at;
     return &mailbox->messages;
 }
 
-struct early_message *matcher_take_message(struct mailbox *mailbox)
+struct early_message *matcher_first_message(struct mailbox *mailbox)
 {
-    if (list_is_empty(&mailbox->messages))
-        return NULL;
-    struct early_message *message = message_at(mailbox, mailbox->messages.next);
-    list_remove(&message->of_sender);
-    list_remove(&message->of_any);
-    return message;
+    return list_is_empty(&mailbox->messages) ? NULL : message_at(mailbox, mailbox->messages.next);
+}
+
+void matcher_remove_message(struct early_message *message)
+{
+    for (int scope = 0; scope < SCOPES; scope++)
+        list_remove(&message->nodes[scope]);
+}
+
+static bool is_wide(const struct half *receive)
+{
+    return receive->peer == ANY_PEER || receive->tag == ANY_TAG;
 }
 
 void matcher_add_receive(struct matcher *matcher, struct mailbox *mailbox, struct half *receive)
 {
     list_append(&mailbox->receives, &receive->node);
-    matcher->any_receives += receive->peer == ANY_PEER;
+    matcher->any_receives += is_wide(receive);
 }
 
 void matcher_remove_receive(struct matcher *matcher, struct half *receive)
 {
     list_remove(&receive->node);
-    matcher->any_receives -= receive->peer == ANY_PEER;
+    matcher->any_receives -= is_wide(receive);
 }
 
-bool matcher_add_message(struct matcher *matcher, struct mailbox *mailbox,
-                         struct early_message *message)
+void matcher_add_message(struct mailbox *mailbox, struct early_message *message)
 {
-    struct mailbox *any = mailbox_of(matcher, ANY_PEER, mailbox->tag);
-    if (any) {
-        list_append(successor_in(mailbox, message), &message->of_sender);
-        list_append(successor_in(any, message), &message->of_any);
+    for (int scope = 0; scope < SCOPES; scope++) {
+        message->nodes[scope] = (struct node){0};
+        if (mailbox->wider[scope])
+            list_append(successor_in(mailbox->wider[scope], message), &message->nodes[scope]);
     }
-    return any;
 }
 
 void matcher_free(struct matcher *matcher)
@@ -130,8 +147,10 @@ void matcher_free(struct matcher *matcher)
     for (size_t index = 0; index < matcher->bucket_count; index++) {
         for (struct mailbox *mailbox = matcher->buckets[index], *next; mailbox; mailbox = next) {
             next = mailbox->next;
-            for (struct early_message *message; (message = matcher_take_message(mailbox));)
+            for (struct early_message *message; (message = matcher_first_message(mailbox));) {
+                matcher_remove_message(message);
                 free(message);
+            }
             free(mailbox);
         }
     }

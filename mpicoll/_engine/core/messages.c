@@ -8,7 +8,7 @@
 
 enum {
     /* What a message that waits costs its receiver, besides its note and payload. */
-    OVERHEAD_BYTES = 96,
+    OVERHEAD_BYTES = 128,
     /* So that a flood of packets does not keep signals and other groups waiting. */
     PACKETS_A_POLL = 64,
     /* Streams that a link may have in hand at once, each way, for one peer. */
@@ -176,15 +176,35 @@ static bool is_better_read(const struct engine *engine, size_t bytes)
     return engine->offered && bytes >= (has_string_move() ? READ_ANY_FROM : least);
 }
 
+/* Its `learned` gets the note, and behind that any envelope. */
+APART static void answer_probe(struct engine *engine, struct half *probe,
+                               const struct packet *packet, const struct note *note,
+                               const char *payload)
+{
+    struct work *work = receiver_of(probe);
+    size_t bytes = packet->flags & IS_ENVELOPE ? note_payload(note) : 0;
+    probe->peer = packet->source, probe->tag = packet->tag;
+    probe->flags |= packet->flags & IS_OBJECT;
+    probe->stage = OFFERED;
+    if (!(work->learned = checked(engine, malloc(note->bytes + bytes))))
+        return;
+    memcpy(work->learned, note, note->bytes);
+    probe->stream.piece = (struct piece){(char *)work->learned + note->bytes, bytes};
+    if (bytes)
+        memcpy(probe->stream.piece.data, payload, bytes);
+    complete(engine, work, probe);
+}
+
 static void match(struct engine *engine, struct half *receive, struct mailbox *of_sender,
-                  const struct packet *packet, const struct note *note, const char *payload)
+                  uint64_t order, const struct packet *packet, const struct note *note,
+                  const char *payload)
 {
     struct work *work = receiver_of(receive);
     struct peer *peer = peer_of(engine, packet->source);
     bool is_put_back = packet->flags & IS_PUT_BACK;
     of_sender->received++;
-    work->message.order = is_put_back ? packet->value : ++engine->matches;
-    receive->peer = packet->source;
+    work->message.order = order;
+    receive->peer = packet->source, receive->tag = packet->tag;
     receive->stage = OFFERED;
     if (!peer || !make_room(engine, work, packet, note))
         return;
@@ -210,21 +230,22 @@ void message_arrive(struct engine *engine, const struct packet *packet, const st
 {
     struct matcher *matcher = &engine->matcher;
     struct mailbox *mailbox = checked(engine, mailbox_of(matcher, packet->source, packet->tag));
-    struct half *receive = mailbox ? matcher_take_receive(matcher, mailbox) : NULL;
-    if (receive) {
-        match(engine, receive, mailbox, packet, note, payload);
-        return;
+    uint64_t order = packet->flags & IS_PUT_BACK ? packet->value : ++matcher->arrivals;
+    for (struct half *receive; mailbox && (receive = matcher_take_receive(matcher, mailbox));) {
+        if (!(receive->flags & IS_PROBE)) {
+            match(engine, receive, mailbox, order, packet, note, payload);
+            return;
+        }
+        answer_probe(engine, receive, packet, note, payload);
     }
     size_t head = sizeof *packet + note->bytes,
-           bytes = packet->type == WHOLE ? note_payload(note) : 0;
-    struct early_message *early = mailbox ? malloc(sizeof *early + head + bytes) : NULL;
-    if (early)
-        early->order = packet->flags & IS_PUT_BACK ? packet->value : 0;
-    if (!early || !matcher_add_message(matcher, mailbox, early)) {
-        free(early);
-        engine->link->failure = NO_MEMORY;
+           bytes = packet->type == WHOLE ? note_payload(note) : packet->payload_bytes;
+    struct early_message *early =
+        mailbox ? checked(engine, malloc(sizeof *early + head + bytes)) : NULL;
+    if (!early)
         return;
-    }
+    early->order = order;
+    matcher_add_message(mailbox, early);
     memcpy(early->packet, packet, sizeof *packet);
     memcpy(early->packet + sizeof *packet, note, note->bytes);
     if (bytes)
@@ -306,7 +327,9 @@ static bool send_next(struct engine *engine, struct peer *peer, struct half *sen
         peer->used += cost;
         send->stage = FLUSHING;
     } else {
-        if (!emit(engine, peer, packet, note, NULL))
+        /* For a probe, which accepts nothing. */
+        packet.payload_bytes = send->flags & IS_ENVELOPE ? (uint32_t)payload.bytes : 0;
+        if (!emit(engine, peer, packet, note, payload.data))
             return false;
         list_remove(&send->node);
         send->stage = OFFERED;
@@ -436,11 +459,18 @@ void message_post_receive(struct engine *engine, struct half *receive)
 {
     struct matcher *matcher = &engine->matcher;
     struct mailbox *mailbox = checked(engine, mailbox_of(matcher, receive->peer, receive->tag));
-    struct early_message *early = mailbox ? matcher_take_message(mailbox) : NULL;
+    struct early_message *early = mailbox ? matcher_first_message(mailbox) : NULL;
     if (early) {
         const struct packet *packet = (const void *)early->packet;
-        match(engine, receive, mailbox_of(matcher, packet->source, packet->tag), packet,
-              note_of(packet), (const char *)(packet + 1) + note_of(packet)->bytes);
+        const char *payload = (const char *)(packet + 1) + note_of(packet)->bytes;
+        if (receive->flags & IS_PROBE) {
+            answer_probe(engine, receive, packet, note_of(packet), payload);
+            return;
+        }
+        /* Out of the lists first, since a dropped receive may put it back. */
+        matcher_remove_message(early);
+        match(engine, receive, matcher_find(matcher, packet->source, packet->tag), early->order,
+              packet, note_of(packet), payload);
         free(early);
     } else if (mailbox) {
         receive->number = engine->receives++;
@@ -480,10 +510,13 @@ APART void message_start(struct engine *engine, struct work *work)
     }
     if (sends)
         start_send(engine, work, send);
+    engine->matcher.has_any_tag |= receive->tag == ANY_TAG;
     if (receives && !(engine->unclaimed && message_defer(engine, work)))
         message_post_receive(engine, receive);
-    if (receives && receive->stage == COMPLETE && engine->peers[receive->peer]->in_busy.next)
-        serve(engine, engine->peers[receive->peer]); /* the credit that it may owe */
+    bool has_come = receives && receive->stage == COMPLETE;
+    struct peer *sender = has_come ? engine->peers[receive->peer] : NULL;
+    if (sender && sender->in_busy.next)
+        serve(engine, sender); /* the credit that it may owe */
 }
 
 void message_cancel_receive(struct engine *engine, struct work *work)

@@ -25,6 +25,7 @@ enum {
     IS_ENVELOPE = 2, /* it tells Python of a GPU array */
     NEEDS_NO_STREAM = 4,
     IS_PUT_BACK = 8,
+    IS_PROBE = 128,  /* a receive that learns of its message, and leaves it there */
 };
 
 /* Of a receive: lapses.c. */
@@ -101,7 +102,7 @@ struct work {
             struct half send, receive;
             bool is_misfit, is_deferred;
             enum claim claim;
-            uint64_t order; /* of its message, among all that were matched */
+            uint64_t order; /* of its message, among all that arrived */
             char *out;      /* while the payload is in memory of the work's own instead */
         } message;
         struct {
