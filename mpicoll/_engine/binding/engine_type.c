@@ -265,7 +265,7 @@ static PyObject *unreceived(Engine *self, UNUSED PyObject *nothing)
     uint64_t(*rows)[3] = calloc(matcher->count + 1, sizeof *rows);
     for (size_t index = 0; rows && index < matcher->bucket_count; index++) {
         for (struct mailbox *mailbox = matcher->buckets[index]; mailbox; mailbox = mailbox->next) {
-            if (mailbox->peer == ANY_PEER || list_is_empty(&mailbox->messages))
+            if (!mailbox->wider[OF_TAG] || list_is_empty(&mailbox->messages))
                 continue;
             rows[count][0] = (uint64_t)mailbox->peer, rows[count][1] = (uint64_t)mailbox->tag;
             EACH(at, &mailbox->messages)
