@@ -23,6 +23,7 @@ from mpicoll.errors import (
     MismatchError,
     PeerError,
 )
+from mpicoll.grid import Grid
 from mpicoll.group import Group
 from mpicoll.work import Work, as_completed, wait_all
 
@@ -36,6 +37,7 @@ __all__ = [
     "CollectiveTimeout",
     "Dummy",
     "ErrorSwallowing",
+    "Grid",
     "Group",
     "GroupClosedError",
     "LaunchError",

@@ -52,6 +52,7 @@ from mpicoll._faults.cause import Cause
 from mpicoll._launch.signals import stop_was_requested, warn_once_if_unwatched
 from mpicoll._trace.history import CallRecord
 from mpicoll.errors import in_context, name_call
+from mpicoll.grid import Grid
 from mpicoll.work import Work
 
 if TYPE_CHECKING:
@@ -459,6 +460,22 @@ class Group(ABC):
         node read after it. Otherwise as `broadcast_shared`.
         """
         return self._run(Kind.ZEROS_SHARED, (shape, dtype))
+
+    # Blocks of an array
+
+    def grid(
+        self,
+        shape: int | Sequence[int],
+        *,
+        dims: Sequence[int] | None = None,
+        periodic: bool | Sequence[bool] = False,
+    ) -> Grid[Group]:
+        """Splits an array of this shape into one block for each rank.
+
+        `dims` fixes the number of ranks along each axis. Where it has 0, the blocks get the least
+        surface. Ranks agree on shape, dims and periodic.
+        """
+        return Grid(self, shape, dims, periodic)
 
     # Point to point
 

@@ -18,7 +18,7 @@ MODULES = {
 # From the bottom. Each imports only itself and those before it. The empty name is the package.
 LAYERS = [
     *("errors", "_clock", "_settings", "_tables", "_weak", "_launch", "_engine", "_arrays"),
-    *("_trace", "_faults", "_gpu", "_calls", "work", "group", "_groups", ""),
+    *("_trace", "_faults", "_gpu", "_calls", "work", "grid", "group", "_groups", ""),
     *("data", "testing", "torch", "notebook", "_cli", "__main__"),
 ]
 
@@ -74,7 +74,7 @@ def test_the_root_has_few_modules():
     assert len(list(PACKAGE.glob("*.py"))) <= 10
 
 
-@pytest.mark.parametrize("kind", [mpicoll.Group, mpicoll.Work, mpicoll.Managed])
+@pytest.mark.parametrize("kind", [mpicoll.Group, mpicoll.Grid, mpicoll.Work, mpicoll.Managed])
 def test_every_public_method_has_a_docstring(kind):
     public = [name for name in dir(kind) if not name.startswith("_")]
     assert public and [name for name in public if not inspect.getdoc(getattr(kind, name))] == []

@@ -8,7 +8,7 @@ from threading import get_ident
 from typing import Any
 
 from mpicoll._arrays.dtypes import element_of, spec_of
-from mpicoll._calls import fixed, many, membership, objects, ragged, shared
+from mpicoll._calls import fixed, grid_moves, halos, many, membership, objects, ragged, shared
 from mpicoll._calls.agreement import REQUIRES_GRAD, Agreement
 from mpicoll._calls.arguments import Arrays
 from mpicoll._calls.autograd import lineage, versions
@@ -39,6 +39,10 @@ _PLANNERS: dict[Kind, Callable[[Agreement, Call], Plan]] = {
     Kind.DECLARE_GROUPS: membership.plan_declare,
     Kind.BROADCAST_SHARED: shared.plan_broadcast,
     Kind.ZEROS_SHARED: shared.plan_zeros,
+    Kind.GRID: grid_moves.plan_grid,
+    Kind.GRID_SCATTER: grid_moves.plan_scatter,
+    **dict.fromkeys((Kind.GRID_GATHER, Kind.GRID_ALLGATHER), grid_moves.plan_gather),
+    Kind.FILL_HALO: halos.plan,
     Kind.SUBGROUP: membership.plan_subgroup,
 }
 

@@ -184,6 +184,11 @@ class Engine:
         """Those that were sent and received by MPI; with None, in all."""
     def is_behind(self, peer: int, /) -> bool:
         """Whether shared memory shows that the running collective waits for it."""
+    def dissenters(self) -> tuple[list[int], int]:
+        """Of the last halo exchange: the neighbours that differed; and how many exchanges had
+        failed here before it, since the last collective of another kind."""
+    def stray_face(self) -> tuple[int, int] | None:
+        """A neighbour whose face shows that it made another call than this rank, and its number."""
     def become_wary(self) -> None:
         """From now on the supervisor vets what ends."""
     def trace_to(self, tracer: Tracer, /) -> None: ...

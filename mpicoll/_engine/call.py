@@ -41,6 +41,11 @@ class Kind(enum.IntEnum):
     DECLARE_GROUPS = enum.auto()
     BROADCAST_SHARED = enum.auto()
     ZEROS_SHARED = enum.auto()
+    GRID = enum.auto()
+    GRID_SCATTER = enum.auto()
+    GRID_GATHER = enum.auto()
+    GRID_ALLGATHER = enum.auto()
+    FILL_HALO = enum.auto()
     # Point to point.
     SEND = enum.auto()
     RECV = enum.auto()
@@ -76,6 +81,7 @@ ALLGATHER_OBJECT: Final = Kind.ALLGATHER_OBJECT
 SCATTER_OBJECT: Final = Kind.SCATTER_OBJECT
 ALLREDUCE_MANY: Final = Kind.ALLREDUCE_MANY
 BROADCAST_MANY: Final = Kind.BROADCAST_MANY
+FILL_HALO: Final = Kind.FILL_HALO
 SEND: Final = Kind.SEND
 RECV: Final = Kind.RECV
 SENDRECV: Final = Kind.SENDRECV
@@ -90,6 +96,10 @@ FROM_ROOT = frozenset(
 TO_ROOT = frozenset({REDUCE, GATHER, Kind.GATHERV, Kind.GATHER_OBJECT})
 OF_ONE_ARRAY = frozenset({*(k for k in Kind if k < BROADCAST_OBJECT), Kind.BROADCAST_SHARED})
 FUSED = frozenset({Kind.ALLREDUCE_MANY, Kind.BROADCAST_MANY})
+OF_BLOCKS = frozenset({Kind.GRID_SCATTER, Kind.GRID_GATHER, Kind.GRID_ALLGATHER, FILL_HALO})
+FROM_ROOT |= {Kind.GRID_SCATTER}
+TO_ROOT |= {Kind.GRID_GATHER}
+OF_ONE_ARRAY |= OF_BLOCKS
 POINT_TO_POINT = frozenset(kind for kind in Kind if kind >= Kind.SEND)
 
 

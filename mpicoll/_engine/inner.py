@@ -70,6 +70,9 @@ class Inner:
         yield from self.outcome(operation)
         return operation.met
 
+    def dissenters(self) -> tuple[list[int], int]:
+        return self._engine.dissenters()
+
     def allgather_objects(self, value: Any) -> Program[list[Any]]:
         return self.run(Call(Kind.ALLGATHER_OBJECT, value))
 

@@ -9,6 +9,7 @@ from mpicoll.errors import (
     CollectiveError,
     CollectiveTimeout,
     GroupClosedError,
+    MismatchError,
     PeerError,
     name_ranks,
 )
@@ -25,6 +26,7 @@ class Cause(NamedTuple):
     ranks: tuple[int, ...]
     is_timeout: bool = False
     details: str = ""  # lines on where the ranks stand
+    is_mismatch: bool = False
 
     @classmethod
     def fault_of(cls, rank: int, deed: str) -> Cause:
@@ -48,7 +50,8 @@ class Cause(NamedTuple):
         state = f"The group is broken; {RECOVER}."
         if self.is_fault_of(rank):
             return GroupClosedError(f"{context}: {self.text}. {state}", self.ranks)
-        error_type = CollectiveTimeout if self.is_timeout else PeerError
+        otherwise = MismatchError if self.is_mismatch else PeerError
+        error_type = CollectiveTimeout if self.is_timeout else otherwise
         return error_type(
             f"{context}: {self.text}. {self.remedy}. {state}{self.details}", self.ranks
         )

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 
 from mpicoll._arrays.dtypes import Spec
 from mpicoll._arrays.values import IntegerTooLarge
-from mpicoll._engine.call import FROM_ROOT, FUSED, OF_ONE_ARRAY, TO_ROOT, Kind
+from mpicoll._engine.call import FROM_ROOT, FUSED, OF_BLOCKS, OF_ONE_ARRAY, TO_ROOT, Kind
 from mpicoll._faults import repeats
 from mpicoll.errors import MismatchError, PeerError, name_ranks, quote, shorten
 
@@ -21,6 +21,7 @@ _ROOTED = FROM_ROOT | TO_ROOT | {Kind.BROADCAST_MANY}
 _STACKED = frozenset({Kind.SCATTER, Kind.REDUCE_SCATTER, Kind.ALLTOALL})
 _RAGGED = frozenset({Kind.GATHERV, Kind.ALLGATHERV, Kind.SCATTERV, Kind.ALLTOALLV})
 _JOINING = _RAGGED - {Kind.SCATTERV} | {Kind.GATHER, Kind.ALLGATHER, Kind.ALLTOALL}
+_JOINING |= {Kind.GRID_GATHER, Kind.GRID_ALLGATHER}
 
 
 class Variant(NamedTuple):
@@ -32,6 +33,11 @@ class Variant(NamedTuple):
     op: str | None
     root: int | None
     label: str | None
+    grid: str | None = None
+    dims: str | None = None
+    periodic: str | None = None
+    halo: str | None = None
+    along: str | None = None
 
     def __str__(self) -> str:
         parts = zip(self._fields[1:], self[1:], strict=True)
@@ -56,6 +62,7 @@ def report_on(
     op = None if kind in FUSED else op  # which is told with the entries
     if spec is not None and (kind in OF_ONE_ARRAY or kind is Kind.ZEROS_SHARED):
         lead = ["N"] if kind in _STACKED else ["k"] if kind in _RAGGED else []
+        lead = ["..."] if kind in OF_BLOCKS else lead
         dimensions = [*lead, *map(str, spec.shape)]
         dtype = spec.element.name
         shape = f"({', '.join(dimensions)}{',' if len(dimensions) == 1 else ''})"
@@ -69,9 +76,10 @@ def report_on(
     )
 
 
-def diagnose(context: str, reports: list[Report]) -> Exception | None:
+def diagnose(context: str, by_rank: list[Report] | dict[int, Report]) -> Exception | None:
     """The error for a rank whose own arguments are good. None if the ranks agree after all."""
-    faulty = [rank for rank, report in enumerate(reports) if report.fault is not None]
+    reports = by_rank if isinstance(by_rank, dict) else dict(enumerate(by_rank))
+    faulty = [rank for rank, report in reports.items() if report.fault is not None]
     if faulty and all(reports[rank].overflows for rank in faulty):
         return OverflowError(
             f"{context}: {name_ranks(faulty)} passed a Python int that does not fit in int64. "
@@ -91,7 +99,7 @@ def diagnose(context: str, reports: list[Report]) -> Exception | None:
         )
 
     makers: defaultdict[Variant, list[int]] = defaultdict(list)
-    for rank, report in enumerate(reports):
+    for rank, report in reports.items():
         variant = report.variant
         if report.unsized:
             # It would have taken whatever its root has, if that made the same call.
@@ -100,7 +108,7 @@ def diagnose(context: str, reports: list[Report]) -> Exception | None:
                 variant = variant._replace(dtype=of_root.dtype, shape=of_root.shape)
         makers[variant].append(rank)
     calls = {variant._replace(dtype=None, shape=None) for variant in makers}
-    if len(makers) == 1 or (len(calls) == 1 and reports[0].joins):
+    if len(makers) == 1 or (len(calls) == 1 and reports[min(reports)].joins):
         return None
     return _diagnose_variants(context, makers)
 
@@ -121,6 +129,8 @@ def _diagnose_variants(context: str, makers: Mapping[Variant, list[int]]) -> Mis
     differing = ["call"] if "call" in differing else differing
     if "call" in differing or "label" in differing:
         remedy = "Look for a call that some ranks skip or repeat"
+    elif differing == ["shape"] and "..." in str(next(iter(makers)).shape):
+        remedy = "Pass the same axes after the grid's on every rank"
     elif differing == ["shape"]:
         remedy = "Pass the same shape on every rank; only the v calls let axis 0 differ"
     else:

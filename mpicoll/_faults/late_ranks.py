@@ -13,8 +13,10 @@ from threading import get_ident, main_thread
 from types import FrameType
 from typing import NamedTuple
 
+from mpicoll._engine._native import Engine
 from mpicoll._engine.call import Kind
-from mpicoll._trace.history import History
+from mpicoll._faults.cause import Cause
+from mpicoll._trace.history import CallRecord, History
 from mpicoll._weak import WeakKeys
 from mpicoll.errors import name_ranks, shorten
 
@@ -26,6 +28,7 @@ _SILENT = "no answer. It is stopped, or runs MPI without threads"
 class Whereabouts(NamedTuple):
     last_call: str
     place: str  # empty for a rank that is where it should be
+    is_exchanging: bool = False  # it is held up by a neighbour, in fill_halo
 
 
 def held_up(entered: int, last: Kind | None) -> Whereabouts:
@@ -56,7 +59,36 @@ class Informant:
                 break
         frames = sys._current_frames()
         frame = frames.get(self._thread) or frames.get(main_thread().ident or 0)
-        return Whereabouts(last_call, _place(frame) if frame else "")
+        oldest = next((c for c in self._history.last() if c.number and c.state == "pending"), None)
+        is_exchanging = oldest is not None and oldest.call == str(Kind.FILL_HALO)
+        return Whereabouts(last_call, _place(frame) if frame else "", is_exchanging)
+
+    def collective(self, number: int) -> CallRecord | None:
+        return next((call for call in self._history.last() if call.number == number), None)
+
+
+def at_fault(late: list[int], said: Mapping[int, Whereabouts]) -> list[int]:
+    """Behind a late rank, its neighbours fall one exchange behind, theirs the next, and so on."""
+    return [rank for rank in late if not (rank in said and said[rank].is_exchanging)] or late
+
+
+def stray_face(engine: Engine, informant: Informant) -> Cause | None:
+    """The cause, if a neighbour is in a halo exchange that this rank will never join.
+
+    Ranks further away may be any number of calls ahead, so the group cannot go on.
+    """
+    if (stray := engine.stray_face()) is None:
+        return None
+    peer, number = stray
+    own = informant.collective(number)
+    is_exchange = own is not None and own.call == str(Kind.FILL_HALO)
+    theirs = "another call, or fill_halo on another grid" if is_exchange else "fill_halo"
+    made = f"{own.call}({own.arguments})" if own else "another"
+    text = (
+        f"ranks differ in call #{number}: rank {peer} made {theirs}, and rank {engine.rank} {made}"
+    )
+    remedy = "Look for an exchange that some ranks skip or repeat"
+    return Cause(text, remedy, tuple(sorted((peer, engine.rank))), is_mismatch=True)
 
 
 def _place(innermost: FrameType) -> str:

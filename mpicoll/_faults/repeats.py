@@ -26,7 +26,7 @@ REMEDY = (
 # A shape tells two calls apart only where it does not depend on the number of ranks.
 _WITH_SHAPE = frozenset(map(str, (Kind.ALLREDUCE, Kind.REDUCE, Kind.BROADCAST)))
 _MAKERS = Kind.CONNECT, Kind.SPLIT, Kind.SPLIT_BY_NODE, Kind.DUP, Kind.DECLARE_GROUPS
-_WITHOUT_DATA = frozenset(map(str, (Kind.BARRIER, Kind.ZEROS_SHARED, *_MAKERS)))
+_WITHOUT_DATA = frozenset(map(str, (Kind.BARRIER, Kind.ZEROS_SHARED, Kind.GRID, *_MAKERS)))
 _SUMS = ("sum", "mean", "avg")
 
 _Key = tuple[str, Any, tuple[int, ...]]
@@ -41,7 +41,7 @@ def _collectives(group: Any) -> list[CallRecord]:
 
 
 def _can_level(key: _Key) -> bool:
-    return key[0] not in _WITHOUT_DATA and key[1] not in _SUMS
+    return key[0] not in (*_WITHOUT_DATA, str(Kind.FILL_HALO)) and key[1] not in _SUMS
 
 
 class _Guard:

@@ -12,7 +12,7 @@ from mpicoll._engine.call import POINT_TO_POINT, Kind
 from mpicoll._faults import any_of
 from mpicoll._faults.cause import Cause
 from mpicoll._faults.control import Control, Transfer, invited_by, transfers_of
-from mpicoll._faults.late_ranks import Whereabouts, summarise
+from mpicoll._faults.late_ranks import Whereabouts, at_fault, stray_face, summarise
 from mpicoll._faults.send_cycles import SendCycles
 from mpicoll.errors import logger, name_call, name_ranks
 
@@ -105,6 +105,7 @@ class Watch:
         self._inquire(messages, now)
         self._claim_overdue(pending, now)
         cause = self._stranded_message(messages)
+        cause = cause or stray_face(self._control.engine, self._control.informant)
         cause = cause or self._cycles.find(messages, now, self.closing_at is not None)
         for operation in messages:
             cause = cause or self._late_message(operation, messages, now)
@@ -161,6 +162,8 @@ class Watch:
         goodbyes = self._control.goodbyes
         if operation.number:
             gone = [peer for peer, bye in goodbyes.items() if bye.completed < operation.number]
+            if operation.kind is Kind.FILL_HALO:  # a rank may fail while it is calls ahead
+                gone += [peer for peer, bye in goodbyes.items() if bye.cause is not None]
         else:
             gone = [peer for peer, bye in goodbyes.items() if bye.cause is not None]
             # Twice, as another thread may match a receive between the look at it and the count.
@@ -293,7 +296,8 @@ class Watch:
         reached = {peer: answer.entered for peer, answer in control.answers[number].items()}
         reached.update((peer, bye.completed) for peer, bye in control.goodbyes.items())
         behind = list(filter(control.engine.is_behind, control.peers))
-        return behind or [p for p in control.peers if reached.get(p, 0) < number]
+        late = behind or [p for p in control.peers if reached.get(p, 0) < number]
+        return at_fault(late, {p: a.whereabouts for p, a in control.answers[number].items()})
 
     def _details(self, roll_call: _RollCall, late: Collection[int]) -> str:
         control = self._control

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from mpicoll._engine.call import Kind
 from mpicoll._trace.writer import FORMAT, VERSION
 from mpicoll.errors import name_ranks
 
@@ -170,6 +171,8 @@ def _align_clocks(trace: Trace) -> None:
     least: dict[str, int] = {}
     most: dict[str, int] = {}
     for calls in trace.collectives() if len(offsets) > 1 else ():
+        if calls[0].name == str(Kind.FILL_HALO):  # which waits only for neighbours
+            continue
         ended = [(call, call.end) for call in calls if call.end is not None and not call.error]
         for anchor, anchor_end in [e for e in ended if host_of[e[0].rank] == reference.host][:1]:
             for call, end in ended:

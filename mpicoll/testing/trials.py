@@ -13,6 +13,7 @@ import numpy as np
 
 from mpicoll._engine.call import ANY_SOURCE, ANY_TAG
 from mpicoll.group import Group
+from mpicoll.testing import grids
 from mpicoll.testing.cases import EXPECTATIONS, Case, Expectation, cases_for
 from mpicoll.testing.values import Array, Memory, Wrong, compare, filler
 
@@ -22,7 +23,7 @@ Trial = tuple[str, Callable[[], object]]
 _OBJECT_CALLS = tuple(
     f"{name}_object" for name in ("broadcast", "gather", "allgather", "scatter", "send", "recv")
 )
-WITH_TWINS = (*EXPECTATIONS, "barrier")
+WITH_TWINS = (*EXPECTATIONS, "barrier", *grids.CALLS)
 _MESSAGE_CALLS = ("isend_object", "irecv_object", "probe")
 OPERATIONS = (
     *(i + name for name in WITH_TWINS for i in ("", "i")),
@@ -146,6 +147,11 @@ class Trials:
         if name in EXPECTATIONS:
             for case in cases_for(name, self.dtypes, self.sizes, self.roots):
                 yield str(case), partial(self._array_call, operation, case)
+        elif name in grids.CALLS:
+            for case in cases_for("scatter", self.dtypes, self.sizes, self.roots):
+                memory = self.memory if self.memory.holds(case.dtype) else _HOST
+                trial = grids.GridTrial(self.group, memory, case, operation)
+                yield str(trial), trial
         elif operation in _OBJECT_CALLS:
             for root in self.roots:
                 yield f"root={root}", partial(self._object_call, operation, root)

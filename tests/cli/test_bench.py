@@ -17,6 +17,7 @@ STORED = TESTS / "cli/bench_version_1.json"  # written by mpicoll 0.1.0, which h
 SIZED = ["iallreduce", "ibroadcast", "allgatherv", "gatherv", "scatterv", "alltoallv"]
 SIZED += ["sendrecv", "pingpong", "faces"]
 UNSIZED = ["barrier", "broadcast_object", "allgather_object", "column"]
+HALOS = ["halo_128", "halo_1024", "halo_64_cubed"]
 PROGRAMS = ["jacobi", "sample_sort"]
 needs_torch = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs torch")
 
@@ -28,7 +29,7 @@ def test_alone_it_starts_ranks_and_writes_table_json_and_plot(tmp_path):
     assert job.returncode == 0, job
     for heading in ("size", "time", "algbw", "busbw", "#wrong", "local", "mpi4py", "speed-up"):
         assert heading in job.stdout
-    assert "[40/40]" in job.stderr
+    assert "[43/43]" in job.stderr
     assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
 
     document = json.loads((tmp_path / "out.json").read_text())
@@ -37,11 +38,11 @@ def test_alone_it_starts_ranks_and_writes_table_json_and_plot(tmp_path):
     for row in document["results"]:
         assert (row["wrong"], row["baseline_wrong"]) == (0, 0)
         assert row["speedup"] == pytest.approx(row["baseline_us"] / row["time_us"])
-        if row["collective"] not in UNSIZED + PROGRAMS:
+        if row["collective"] not in UNSIZED + HALOS + PROGRAMS:
             assert row["algbw"] == pytest.approx(row["size"] / row["time_us"] / 1e3)
         assert row["gloo_us"] is None
 
-    for word, cells in {"fixed": 16, "other": 22, "programs": 2}.items():
+    for word, cells in {"fixed": 16, "other": 22, "halos": 3, "programs": 2}.items():
         rows = [row for row in document["results"] if row["set"] == word]
         summary, worst = document["sets"][word], min(rows, key=lambda row: row["speedup"])
         assert len(rows) == summary["cells"] == cells

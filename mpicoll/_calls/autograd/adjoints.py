@@ -7,8 +7,9 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from mpicoll._arrays.tensors import TORCH
+from mpicoll._calls.autograd import grid_adjoints
 from mpicoll._calls.autograd.trees import Path
-from mpicoll._engine.call import REDUCTIONS, Call, Kind
+from mpicoll._engine.call import OF_BLOCKS, REDUCTIONS, Call, Kind
 
 # By where each lies in the result, or in the input.
 Gradients = Mapping[Path, Any]
@@ -19,6 +20,7 @@ _ONE_SIDED = {
     Kind.REDUCE: "allreduce",
     Kind.GATHER: "allgather",
     Kind.GATHERV: "allgatherv",
+    Kind.GRID_GATHER: "allgather",
     Kind.EXSCAN: "scan(x) - x",
 }
 
@@ -31,11 +33,13 @@ class Forward(NamedTuple):
     root: int
     in_pieces: bool  # the input was a list with an array for each rank
     rows: int  # of the input of an allgatherv
+    halo: Any = None  # of a grid's call
 
     @classmethod
     def of(cls, call: Call, *, in_pieces: bool) -> Forward:
         rows = len(call.x) if call.kind in (Kind.GATHERV, Kind.ALLGATHERV) else 0
-        return cls(call.kind, call.op in _MEANS, call.root, in_pieces, rows)
+        halo = call.counts if call.kind in OF_BLOCKS else None
+        return cls(call.kind, call.op in _MEANS, call.root, in_pieces, rows, halo)
 
     @property
     def op(self) -> str:
@@ -99,6 +103,14 @@ def _alltoallv(group: Any, forward: Forward, gradients: Gradients) -> Gradients:
     return {(rank,): piece for rank, piece in enumerate(pieces)}
 
 
+def _grid_scatter(group: Any, forward: Forward, gradients: Gradients) -> Gradients:
+    return {(): grid_adjoints.scatter(group, forward.root, forward.halo, gradients[()])}
+
+
+def _grid_allgather(group: Any, forward: Forward, gradients: Gradients) -> Gradients:
+    return {(): grid_adjoints.allgather(group, forward.halo, gradients[()])}
+
+
 # With paths for keys, ranks compare which entries require grad.
 
 
@@ -125,7 +137,10 @@ ADJOINTS: dict[Kind, Callable[[Any, Forward, Gradients], Gradients]] = {
     Kind.ALLTOALLV: _alltoallv,
     Kind.ALLREDUCE_MANY: _allreduce_many,
     Kind.BROADCAST_MANY: _broadcast_many,
+    Kind.GRID_SCATTER: _grid_scatter,
+    Kind.GRID_ALLGATHER: _grid_allgather,
     # In a group of one.
+    Kind.GRID_GATHER: _grid_allgather,
     Kind.REDUCE: _allreduce,
     Kind.GATHER: _allgather,
     Kind.GATHERV: _allgatherv,

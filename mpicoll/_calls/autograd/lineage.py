@@ -18,7 +18,7 @@ from mpicoll._engine.call import FUSED, Call, Kind
 from mpicoll._engine.inner import Inner, Program
 from mpicoll.errors import CollectiveError, MismatchError, name_call
 
-_SCATTERS = Kind.SCATTER, Kind.SCATTERV
+_SCATTERS = Kind.SCATTER, Kind.SCATTERV, Kind.GRID_SCATTER
 _BROADCASTS = Kind.BROADCAST, Kind.BROADCAST_MANY
 _WITH_RESULTS = frozenset({*ADJOINTS, Kind.EXSCAN, Kind.SENDRECV})
 _DETACH = "If no gradient is meant to pass, detach() the input"

@@ -99,6 +99,9 @@ CASES = {
         Case("broadcast_object", "other", COLLECTIVES["broadcast"], count=1),
         Case("allgather_object", "other", count=1),
         Case("column", "other", COLLECTIVES["allreduce"], count=256),
+        Case("halo_128", "halos", count=128**2),
+        Case("halo_1024", "halos", count=1024**2),
+        Case("halo_64_cubed", "halos", count=64**3),
         Case("jacobi", "programs", count=128 * 128),
         Case("sample_sort", "programs", count=1 << 16),
     )
@@ -106,5 +109,5 @@ CASES = {
 # Scan runs only by name, so that the fixed cells' mean stays comparable between versions.
 SETS = {
     word: [name for name, case in CASES.items() if case.set == word and name != "scan"]
-    for word in ("fixed", "other", "programs")
+    for word in ("fixed", "other", "halos", "programs")
 }

@@ -130,6 +130,16 @@ bool read_out(Operation *operation, struct array *array, PyObject *object)
     return operation->scratch;
 }
 
+bool read_in_place(Operation *operation, struct array *array, PyObject *object)
+{
+    PyArrayObject *numpy = (PyArrayObject *)object;
+    if (!PyArray_CheckExact(object))
+        return read_array(operation, array, object, true);
+    bool is_apart = PyArray_ISONESEGMENT(numpy) || operation->is_adapted;
+    return PyArray_ISWRITEABLE(numpy) && (is_apart || has_simple_strides(numpy)) &&
+           read_numpy(operation, array, numpy, true);
+}
+
 PyObject *allocate(Operation *operation, struct array *array, PyObject *like)
 {
     PyObject *result;

@@ -29,6 +29,7 @@ enum {
     BROADCAST_OBJECT, GATHER_OBJECT, ALLGATHER_OBJECT, SCATTER_OBJECT,
     CONNECT, ALLREDUCE_MANY, BROADCAST_MANY, SPLIT, SPLIT_BY_NODE, DUP, DECLARE_GROUPS,
     BROADCAST_SHARED, ZEROS_SHARED,
+    GRID, GRID_SCATTER, GRID_GATHER, GRID_ALLGATHER, FILL_HALO,
     SEND, RECV, SENDRECV, SEND_OBJECT, RECV_OBJECT, PROBE, SUBGROUP,
 };
 
@@ -184,6 +185,7 @@ bool is_number(PyObject *);
 bool read_array(Operation *, struct array *, PyObject *, bool writes);
 bool read_input(Operation *, struct array *, PyObject *); /* also numbers and any strides */
 bool read_out(Operation *, struct array *, PyObject *);   /* also simple strides */
+bool read_in_place(Operation *, struct array *, PyObject *); /* with the strides that it has */
 PyObject *allocate(Operation *, struct array *, PyObject *like);
 size_t bytes_of(const struct array *, int first_axis);
 uint64_t key_of(const struct array *, int first_axis);
@@ -199,6 +201,11 @@ bool are_apart(Operation *, const struct entry *, size_t count);
 bool digest_key(PyObject *, uint64_t *digest);
 PyObject *entries_key(PyObject *module, PyObject *args);
 PyObject *many_result(Operation *);
+
+/* halos.c */
+bool describe_halo(Operation *, const struct call *, struct array *shown);
+PyObject *engine_dissenters(Engine *, PyObject *);
+PyObject *engine_stray_face(Engine *, PyObject *);
 
 /* integers.c. A sum or product that has Python's ints on any rank goes to Python, unless every
  * rank's values are too small to wrap. */

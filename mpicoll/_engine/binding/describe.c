@@ -300,9 +300,9 @@ APART static bool describe_message(Operation *operation, const struct call *call
     work->form = MESSAGE;
     send->peer = receive->peer = NO_PEER;
     send->tag = ANY_TAG;
-    /* The tag after the last is the library's own. */
+    /* The two tags after the last are the library's own. */
     if (!(only_receives && call->tag == hooks.any_tag) &&
-        !read_below(call->tag, LAST_TAG + 1 + work->is_inner, &send->tag))
+        !read_below(call->tag, LAST_TAG + 1 + 2 * work->is_inner, &send->tag))
         return false;
     receive->tag = send->tag;
     if (receives) {
@@ -353,6 +353,8 @@ bool describe(Operation *operation, const struct call *call, struct array *shown
     if (kind >= SEND)
         return kind != SUBGROUP && describe_message(operation, call, shown) &&
                (kind != PROBE || describe_probe(operation, call));
+    if (kind == FILL_HALO)
+        return describe_halo(operation, call, shown);
     if (kind == CONNECT || kind > BROADCAST_MANY ||
         !read_below(call->root, size_of(operation), &step->root))
         return false;

@@ -449,6 +449,8 @@ PyTypeObject EngineType = {
         METHOD("counts", counts, METH_VARARGS),
         METHOD("packets", packets, METH_O),
         METHOD("is_behind", is_behind, METH_O),
+        METHOD("dissenters", engine_dissenters, METH_NOARGS),
+        METHOD("stray_face", engine_stray_face, METH_NOARGS),
         METHOD("become_wary", become_wary, METH_NOARGS),
         METHOD("trace_to", trace_to, METH_O),
         METHOD("journal", journal_read, METH_NOARGS),

@@ -155,7 +155,9 @@ static bool advance_collectives(struct engine *engine)
     for (struct work *work; (work = engine->inner ? engine->inner : engine->turn);) {
         if (work->state != RUNNING)
             break;
-        enum status status = work->form == PROGRAM ? FINISHED : run_collective(engine, work);
+        enum status status = work->form == PROGRAM ? FINISHED
+                             : work->form == HALO  ? run_halo(engine, work)
+                                                   : run_collective(engine, work);
         if (status != FINISHED)
             return moved || status == MOVED;
         if (!work->is_inner && (work->form == PROGRAM || work->met & (FAULTY | IN_PYTHON)))
@@ -401,6 +403,7 @@ void engine_close(struct engine *engine)
         free(OWNER(at, struct letter, node));
     }
     messages_free(engine);
+    halo_free(engine);
     engine_unshare(engine);
     if (engine->network)
         engine->network->moves->destroy(engine->network);

@@ -61,6 +61,8 @@ struct engine {
     size_t offered; /* sends whose payload has yet to leave */
     uint64_t packets_sent, packets_received; /* by MPI */
 
+    struct halo *halo; /* made by the first exchange, or the first face */
+
     /* Goodbyes and roll calls. Python writes and reads them, but for the bare answer. */
     struct address control_address;
     struct port control;
@@ -122,6 +124,8 @@ bool message_withdraw(struct engine *, struct work *);
 void messages_abandon(struct engine *);
 void messages_free(struct engine *);
 void packet_counts(const struct engine *, int peer, uint64_t *sent, uint64_t *received);
+/* For halo.c. False if there is no room for the packet now. */
+bool message_emit(struct engine *, int peer, struct packet, const char *payload);
 /* For lapses.c. */
 void message_arrive(struct engine *, const struct packet *, const struct note *, const char *data);
 void message_post_receive(struct engine *, struct half *);

@@ -28,7 +28,7 @@ struct stream {
     char *staged; /* but here */
 };
 
-enum packet_type { WHOLE, OFFER, ACCEPT, PART, SENT, CREDIT };
+enum packet_type { WHOLE, OFFER, ACCEPT, PART, SENT, CREDIT, FACE };
 
 struct link;
 

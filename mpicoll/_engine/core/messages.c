@@ -283,6 +283,9 @@ static void take(struct engine *engine, struct peer *peer, const struct packet *
             }
         }
         return;
+    case FACE:
+        halo_take(engine, packet);
+        return;
     case SENT:
         peer->vouchers++;
         return;
@@ -299,6 +302,12 @@ static bool emit(struct engine *engine, struct peer *peer, struct packet packet,
     if (is_sent && peer->is_remote)
         peer->sent++, engine->packets_sent++;
     return is_sent;
+}
+
+bool message_emit(struct engine *engine, int rank, struct packet packet, const char *payload)
+{
+    struct peer *peer = peer_of(engine, rank);
+    return peer && emit(engine, peer, packet, NULL, payload);
 }
 
 /* Takes the first of the outbox a stage further. */

@@ -2,12 +2,14 @@
 #ifndef MPICOLL_WORK_H
 #define MPICOLL_WORK_H
 
+#include "halo.h"
 #include "step.h"
 
 enum form {
     FIXED,   /* every rank's piece has one shape */
     UNEVEN,  /* the `v` calls */
     MANY,    /* many arrays, the small ones packed together */
+    HALO,    /* a collective among neighbours, with no meeting */
     MEETING, /* a signature alone */
     PROGRAM, /* Python's, from the moment that it is its turn */
     MESSAGE, /* a send, a receive, or both */
@@ -98,6 +100,12 @@ struct work {
             struct entry *entries;
             size_t count;
         } many;
+        struct {
+            struct field field;
+            const struct halo_table *table;
+            const int64_t *copies; /* the next in the table */
+            int64_t copies_left;
+        } halo;
         struct {
             struct half send, receive;
             bool is_misfit, is_deferred;

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from mpicoll._cli.bench.cases import COLLECTIVES
-from mpicoll._cli.bench.cells import fixed, messages, objects, programs, uneven
+from mpicoll._cli.bench.cells import fixed, halos, messages, objects, programs, uneven
 from mpicoll._cli.bench.cells.base import Cell
 
 CELLS: dict[str, type[Cell]] = {
@@ -21,6 +21,9 @@ CELLS: dict[str, type[Cell]] = {
     "broadcast_object": objects.BroadcastObject,
     "allgather_object": objects.AllgatherObject,
     "column": fixed.Column,
+    "halo_128": halos.Halo,
+    "halo_1024": halos.Halo,
+    "halo_64_cubed": halos.CubeHalo,
     "jacobi": programs.Jacobi,
     "sample_sort": programs.SampleSort,
 }
