@@ -6,6 +6,7 @@ mpicoll run -n 4 examples/kmeans.py points.npy --clusters 5
 
 import argparse
 import sys
+from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +17,7 @@ Matrix = NDArray[np.float64]
 MAX_STEPS = 300
 
 
-def main() -> int:
+def main(fit: Callable[[mpicoll.Group, Matrix, Matrix], tuple[int, float]]) -> int:
     parser = argparse.ArgumentParser(description="Cluster points with k-means, on MPI ranks.")
     parser.add_argument("file", nargs="?", help=".npy file, one point a row (default: digits)")
     parser.add_argument("--clusters", type=int, default=10, help="default: 10")
@@ -41,7 +42,7 @@ def main() -> int:
     steps, inertia = fit(world, shard, world.broadcast(centres))
     if world.rank == 0:
         print(f"{args.clusters} clusters after {steps} steps")
-        print(f"inertia {inertia:.10g}, transport {world.transport}")
+        print(f"inertia {inertia:.10g}, transport {world.gpu_transport or world.transport}")
     return 0
 
 
@@ -108,4 +109,4 @@ def load_points(path: str | None) -> Matrix:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(fit))

@@ -27,5 +27,9 @@ set -eo pipefail
 # module load openmpi
 # source ~/venv/bin/activate
 
+# As `python3 -m mpicoll`, which in a clone would import the sources, and not what is installed.
+mpicoll=("${PYTHON:-python3}" -c 'import runpy, sys; sys.path[:] = filter(None, sys.path)
+runpy.run_module("mpicoll", run_name="__main__")')
+
 # This is srun, with a rank for each task and the --mpi= plugin that fits the loaded MPI.
-exec "${PYTHON:-python3}" -m mpicoll run "$@"
+exec "${mpicoll[@]}" run "$@"

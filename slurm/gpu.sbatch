@@ -41,5 +41,9 @@ set -eo pipefail
 # Without this, NCCL's errors do not give their cause.
 export NCCL_DEBUG=${NCCL_DEBUG:-WARN}
 
+# As `python3 -m mpicoll`, which in a clone would import the sources, and not what is installed.
+mpicoll=("${PYTHON:-python3}" -c 'import runpy, sys; sys.path[:] = filter(None, sys.path)
+runpy.run_module("mpicoll", run_name="__main__")')
+
 # This is srun, with a rank for each task and the --mpi= plugin that fits the loaded MPI.
-exec "${PYTHON:-python3}" -m mpicoll run "$@"
+exec "${mpicoll[@]}" run "$@"

@@ -37,13 +37,17 @@ set -eo pipefail
 # module load openmpi
 # source ~/venv/bin/activate
 
+# As `python3 -m mpicoll`, which in a clone would import the sources, and not what is installed.
+mpicoll=("${PYTHON:-python3}" -c 'import runpy, sys; sys.path[:] = filter(None, sys.path)
+runpy.run_module("mpicoll", run_name="__main__")')
+
 # When Slurm ends the job, this shell gets SIGTERM too. It stays until the ranks have saved.
 trap : TERM
 
 # Not mpiexec: its daemons are tasks too, and Open MPI's die of SIGUSR1.
 # After one rank's 75 the others get a minute to exit, or their kill could hide that status.
 status=0
-"${PYTHON:-python3}" -m mpicoll run --launcher=srun --srun-args='--kill-on-bad-exit=0 --wait=60' \
+"${mpicoll[@]}" run --launcher=srun --srun-args='--kill-on-bad-exit=0 --wait=60' \
     "$@" || status=$?
 ((status == 75)) || exit "$status"
 

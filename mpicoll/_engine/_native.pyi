@@ -237,6 +237,9 @@ def bind_mpi(
     """
 
 def unbind_mpi() -> None: ...
+def die_within(seconds: float, /) -> None:
+    """Ends this process by SIGALRM. Time in which it is stopped does not count."""
+
 def stage_receives() -> None:
     """From now on MPI writes to no `out`, so a failed call's is the program's again at once."""
 

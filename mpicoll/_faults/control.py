@@ -75,6 +75,7 @@ class Control:
         self.peers = [*range(self.rank + 1, self.size), *range(self.rank)]
         self.roster, self.informant = roster, informant
         self.milestone = 0
+        self.building: tuple[int, ...] = ()  # the members of what this rank is setting up
         self.news = Goodbyes(self.rank, self.size, engine.send, roster.known_dead)
         self.goodbyes = self.news.known
         self.answers: dict[int, dict[int, Answer]] = {}  # by the question's number, then by rank
@@ -205,7 +206,8 @@ class Control:
         entered = self.engine.issued
         whereabouts = self.informant.tell(is_late=not number or entered < number)
         invited = () if number else next(filter(None, map(invited_by, self.engine.pending())), ())
-        self._send(peer, pickle.dumps(Answer(number, entered, whereabouts, False, hash(invited))))
+        joining = hash(self.building or invited)
+        self._send(peer, pickle.dumps(Answer(number, entered, whereabouts, False, joining)))
 
     def strands(self, peer: int, transfer: Transfer) -> bool:
         """Whether this peer has left without doing its half of the transfer."""

@@ -267,6 +267,4 @@ def _await_goodbyes() -> None:
         _end_job_for(_process.members[0], limit)
     # The others know of the break. They get time to save their work, up to a limit.
     if _process.broken_timeout is not None and not _process.has_left:
-        bound = limit + _patience(_process.broken_timeout)
-        if bound < 2**31:
-            exits.die_within(math.ceil(bound))
+        _native.die_within(limit + _patience(_process.broken_timeout))

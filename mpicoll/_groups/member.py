@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import math
+import re
 import weakref
 from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
 from typing import TypeVar
 
 from mpi4py import MPI
 
-from mpicoll._clock import awake
 from mpicoll._engine import _native
 from mpicoll._engine.call import Kind
 from mpicoll._engine.inner import Program
@@ -18,14 +19,18 @@ from mpicoll._faults.control import Leftovers
 from mpicoll._faults.election import View
 from mpicoll._faults.group_state import GroupState
 from mpicoll._groups import bootstrap, shrink
+from mpicoll._groups.attendance import Attendance
 from mpicoll._groups.bootstrap import Footing
-from mpicoll.errors import GroupClosedError, name_call, name_ranks
+from mpicoll.errors import GroupClosedError, name_call
 
 T = TypeVar("T")
 
-_LOOK_SECONDS = 0.05
-# A member that has the new group already may break the old one, and this rank then still finishes.
-_FINISH_SECONDS = 1.5
+
+@cache
+def _free_may_wait() -> bool:
+    """Open MPI's UCC gives a communicator one of NCCL's at its first collective on a GPU. Freeing
+    that waits for the node's other ranks, which retire a group each at a time of its own."""
+    return re.search(rb"/libucc_tl_[nr]ccl\.", Path("/proc/self/maps").read_bytes()) is not None
 
 
 class Member:
@@ -61,27 +66,16 @@ class Member:
 
     def _build(self, call: str, members: Sequence[int], program: Program[T]) -> T:
         """If that fails, messages are left on the link, so it breaks the group."""
-        state, look_at, give_up_at = self.state, awake() + _LOOK_SECONDS, math.inf
-
-        def is_hopeless() -> bool:
-            nonlocal look_at, give_up_at
-            if (now := awake()) > look_at:
-                look_at = now + _LOOK_SECONDS
-                state.heed_goodbyes()
-                if state.ended or not self.footing.roster.dead().isdisjoint(members):
-                    give_up_at = min(give_up_at, now + _FINISH_SECONDS)
-            return now > give_up_at
-
+        state, attendance = self.state, Attendance(self.state, members)
         built: T | None = None
         # A member that has given up has left its word that it is ready, and will not follow it.
         state.engine.inside(state.heed_goodbyes)
         if state.cause is None or set(state.cause.ranks).isdisjoint(members):
-            built = state.engine.inside(bootstrap.drive, program, state.timeout, is_hopeless)
+            with attendance:
+                built = state.engine.inside(bootstrap.drive, program, None, attendance.is_hopeless)
         if built is not None:
             return built
-        others = tuple(member for member in members if member != self.control.rank)
-        text = f"not all of {name_ranks(others)} took part in {call} in time"
-        cause = Cause(text, "Every member has to ask for it", others, is_timeout=True)
+        cause = attendance.cause(call)
         state.engine.inside(state.give_up, cause)
         raise (state.cause or cause).error(name_call(call, state.group), self.control.rank)
 
@@ -145,7 +139,9 @@ class Member:
                 return None
             self._is_retired = True
         self.state.abort_transports()
-        if self._has_lent_comm and self.state.engine.is_dropped and not self.is_closed:
-            self.footing.public_comm = None  # another library may hold it, even by its handle
+        # Then another library may hold the communicator, even by its handle.
+        is_only_dropped = self.state.engine.is_dropped and not self.is_closed
+        if self._has_lent_comm and (is_only_dropped or _free_may_wait()):
+            self.footing.public_comm = None
         self.footing.free(may_hold_messages=leftovers.messages, may_hold_records=leftovers.records)
         return leftovers

@@ -30,18 +30,14 @@ def is_interactive() -> bool:
     return hasattr(sys, "ps1") or bool(sys.flags.interactive) or _ipython() is not None
 
 
-def die_within(seconds: int) -> None:
-    """Has the kernel end this process, which works even inside MPI with no interpreter left."""
-    with suppress(ValueError):  # not the main thread
-        signal.signal(signal.SIGALRM, signal.SIG_DFL)
-    signal.alarm(seconds)
-
-
 def end_job(delay: float = 0) -> NoReturn:
     flush_output()
     with suppress(KeyboardInterrupt):
         time.sleep(delay + FORWARDING_SECONDS)
-    die_within(_ABORT_SECONDS)
+    # Abort may hang. The job is over, so it does not matter that this clock runs during a stop.
+    with suppress(ValueError):  # not the main thread
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.alarm(_ABORT_SECONDS)
     MPI.COMM_WORLD.Abort(1)
     # MPICH may only ask its launcher to end the job, and return.
     try:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 import select
 
-from mpicoll._launch import lineage, processes, variables
+from mpicoll._launch import intel_pmi, lineage, processes, variables
 from mpicoll.errors import LaunchError
 
 
@@ -31,7 +31,7 @@ def check_foreign_launcher(*, is_started_by_a_rank: bool) -> None:
 
 def check_before_start() -> None:
     """For the starts that would abort inside MPI_Init. A lone process goes without its launcher."""
-    if (problem := _closed_connection() or _unspoken_pmix()) is None:
+    if (problem := _closed_connection() or _unspoken_pmix() or _unserved_client()) is None:
         return
     if variables.place(os.environ).size > 1:
         raise LaunchError(problem)
@@ -82,6 +82,18 @@ def _unspoken_pmix() -> str | None:
     return f"{_launched()} with PMIx, which this build of {library} does not speak. {_fix()}."
 
 
+def _unserved_client() -> str | None:
+    if variables.place(os.environ).size == 1:
+        return None
+    if (client := intel_pmi.unserved_client(os.environ)) is None:
+        return None
+    from mpicoll._launch import mpiexec
+
+    if mpiexec.mpi_library().vendor != mpiexec.INTEL_MPI:
+        return None
+    return f"{_launched()} without {client}, which Intel MPI is set to use. {_fix()}."
+
+
 def _size_variable() -> str:
     return next((name for name in variables.SIZE if name in os.environ), "")
 
@@ -95,10 +107,14 @@ def _fix() -> str:
 
     library = mpiexec.mpi_library()
     if _size_variable() == "SLURM_STEP_NUM_TASKS" or "SLURM_MPI_TYPE" in os.environ:
-        return (
-            f"Start the job with srun --mpi={srun.fitting_plugins(library)[0]} (srun --mpi=list "
-            "shows what the site has), or with mpicoll run, which picks the plugin"
+        plugins = " or ".join(f"--mpi={name}" for name in srun.fitting_plugins(library, os.environ))
+        fix = (
+            f"Start the job with srun {plugins} (srun --mpi=list shows what the site has), or with "
+            "mpicoll run, which picks the plugin"
         )
+        if library.vendor == mpiexec.INTEL_MPI:
+            fix += ". I_MPI_PMI_LIBRARY has to name that plugin's library: libpmi2.so or libpmix.so"
+        return fix
     return (
         f"The launcher belongs to another MPI. Start the job with mpicoll run -n "
         f"{variables.place(os.environ).size} SCRIPT, which picks {library.vendor}'s own mpiexec"

@@ -17,14 +17,10 @@ from mpicoll._launch import cores, mpiexec, srun
 _BINDING_WORD = re.compile(r"(^|[-_])bind|(?i:pe=)|rank_?file|^-+rf$|cpu-?(set|list)|cpus-per|_PIN")
 _BINDING_VARIABLE = re.compile(
     r"(OMPI|PRTE)_MCA_(hwloc_.*(binding|cpu)|rmaps_.*(mapping_policy|rank_?file))"
-    r"|I_MPI_PIN(_DOMAIN|_PROCESSOR_LIST)?$|HYDRA_BINDING|(MV2|MVP)_(CPU_|ENABLE_AFFINITY)"
+    rf"|I_MPI_PIN(_DOMAIN|_PROCESSOR_LIST)?$|HYDRA_BINDING|{mpiexec.MVAPICH_BINDING.pattern}"
 )
 # Bindings under which several ranks have the same cores. BLAS counts any other rightly by itself.
 _WIDE_BINDING = re.compile(r"(?i)(^|=)(none|off|0|board|socket|package|numa|l\dcache)\b")
-_UNBINDING_SETTINGS = {
-    mpiexec.INTEL_MPI: {"I_MPI_PIN": "off"},
-    "MVAPICH": {"MV2_ENABLE_AFFINITY": "0", "MVP_ENABLE_AFFINITY": "0"},
-}
 
 
 class Share(NamedTuple):
@@ -41,7 +37,7 @@ def share_cores(
     for word, following in pairwise([*launcher_args, ""]):
         if _BINDING_WORD.search(word):
             bindings += word, following
-    settings = {} if bindings else dict(_UNBINDING_SETTINGS.get(vendor, {}))
+    settings = {"I_MPI_PIN": "off"} if vendor == mpiexec.INTEL_MPI and not bindings else {}
     is_open_mpis = launcher == "mpiexec" and vendor == mpiexec.OPEN_MPI
     options = ["--bind-to", "none"] if is_open_mpis and not bindings else []
 

@@ -8,9 +8,9 @@ import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
-from mpicoll._launch import mpiexec
+from mpicoll._launch import intel_pmi, mpiexec
 from mpicoll._launch.mpiexec import LaunchCommand, MpiLibrary, MpiNotFoundError
 from mpicoll._launch.variables import expand_counts, number
 
@@ -42,18 +42,23 @@ def cpus_per_rank(ranks: int, launcher_args: Sequence[str], env: Mapping[str, st
     return max(min(cpus) // on_a_node, 1)
 
 
-def fitting_plugins(library: MpiLibrary) -> tuple[str, ...]:
+def fitting_plugins(library: MpiLibrary, env: Mapping[str, str]) -> tuple[str, ...]:
     """The values of --mpi= under which this library forms one world, the best first."""
+    if library.vendor == mpiexec.INTEL_MPI:
+        return (intel_pmi.client(env) or "pmi2",)
     if library.vendor == mpiexec.OPEN_MPI or library.has_pmix:
-        return ("pmix",)
+        return ("pmix", "pmi2") if library.has_pmi else ("pmix",)
     return ("cray_shasta", "pmi2") if library.vendor == "Cray MPICH" else ("pmi2",)
 
 
 def choose_plugin(library: MpiLibrary, env: Mapping[str, str]) -> str:
-    """Raises MpiNotFoundError if srun has none that fits."""
+    """The one that a bare srun would take, if it fits. Raises MpiNotFoundError if none does."""
     listing = _ask([_find_srun(env), "--mpi=list"], env) or ""
     offered = set(re.findall(r"\b(?:none|pmi2|pmix(?:_v\d+)?|cray_shasta)\b", listing))
-    wanted = fitting_plugins(library)
+    wanted = fitting_plugins(library, env)
+    for usual in _usual_plugins(env):
+        if usual in offered and usual.startswith(wanted):
+            return usual
     for plugin in wanted:
         if versions := [name for name in offered if name.startswith(plugin)]:
             return plugin if plugin in versions else max(versions)
@@ -74,7 +79,7 @@ def launch_command(
     """As mpiexec.launch_command. `launcher_args` come after our options, so they win."""
     library = mpiexec.mpi_library()
     environment = dict(env)
-    defaults = mpiexec.library_settings(library)
+    defaults = mpiexec.library_settings(library, env)
     options = [
         f"--ntasks={ranks}",
         f"--job-name={_step_name()}",
@@ -133,6 +138,14 @@ def terminate_ranks(env: Mapping[str, str]) -> bool:
     steps = _ask([*squeue, "--steps", "--format=%i %j"], env) or ""
     step = re.search(rf"^(\S+) {_step_name()}$", steps, re.MULTILINE)
     return step is not None and _ask(["scancel", "--signal=TERM", step[1]], env) is not None
+
+
+def _usual_plugins(env: Mapping[str, str]) -> Iterator[str]:
+    """The variable's may be only that of a step around us, so the site's default comes next."""
+    yield env.get("SLURM_MPI_TYPE", "")
+    scontrol = os.path.join(os.path.dirname(_find_srun(env)), "scontrol")
+    configuration = _ask([scontrol, "show", "config"], env) or ""
+    yield from re.findall(r"^MpiDefault *= *(\S+)", configuration, re.MULTILINE)
 
 
 def _may_overflow_pmi2(library: MpiLibrary) -> bool:

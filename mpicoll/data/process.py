@@ -18,6 +18,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
 
+from mpicoll._launch.output import flush_output
+
 _PR_SET_PDEATHSIG = 1
 _ORPHAN_CHECK_SECONDS = 0.2
 _OPEN_FILES = "/proc/self/fd"
@@ -82,12 +84,6 @@ def _describe(code: int) -> str:
     with suppress(ValueError):
         return f"was killed by {signal.Signals(-code).name}"
     return f"was killed by signal {-code}"
-
-
-def flush_output() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        with suppress(AttributeError, OSError, ValueError):
-            stream.flush()
 
 
 def _live(main: Callable[[], None], parent: int, is_main_thread: bool, mask: set[int]) -> NoReturn:

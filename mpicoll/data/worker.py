@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from typing import Any, NoReturn
 
+from mpicoll._launch.output import flush_output
 from mpicoll.data.channel import END, ERROR, ITEM, SEEN, Channel
 from mpicoll.data.iterators import Iterators
 from mpicoll.data.packing import Parts, RemoteTraceback, pack, trace_of, unpack
-from mpicoll.data.process import flush_output
 from mpicoll.errors import quote
 
 FEED = 0  # the stream of dealt items, from the rank; those of the outlets follow

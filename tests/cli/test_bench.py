@@ -87,7 +87,8 @@ def test_a_stored_file_of_version_1_opens_whole(tmp_path, capsys):
     assert results.finish() == 0
     assert "gloo" not in capsys.readouterr().out
     again = json.loads((tmp_path / "again.json").read_text())
-    for field, value in {"gloo_us": None, "set": "fixed", "baseline_wrong": None}.items():
+    added = {"gloo_us": None, "torch_us": None, "set": "fixed", "baseline_wrong": None}
+    for field, value in added.items():
         assert [row.pop(field) for row in again["results"]] == [value] * 4
     assert list(again.pop("sets")) == ["fixed"]
     assert again == stored
@@ -119,6 +120,7 @@ def test_gloo_is_compared_and_the_json_keeps_all_of_version_1(tmp_path):
     for row, old in zip(document["results"], stored["results"], strict=False):
         assert types(row) == types(old) | {
             ("gloo_us", float),
+            ("torch_us", type(None)),
             ("set", str),
             ("baseline_wrong", int),
         }

@@ -147,6 +147,15 @@ def test_ranks_that_differ_and_a_small_shm_are_problems():
     assert found["versions"].detail == "ranks 0-2: NumPy 2.0; rank 3: NumPy 2.1"
 
 
+@pytest.mark.parametrize("library", ["MVAPICH 2.3.7", "MPICH 5.0"])
+def test_a_low_thread_level_on_mvapich_names_its_binding(library):
+    rank = {"host": "n1", "node": 0, "node_cores": 1, "thread_level": "SINGLE"}
+    rank |= {"shm_folder": "/dev/shm", "shm_free_bytes": 64 << 20, "versions": {"MPI": library}}
+    transport = {"name": "shm", "obstacle": None, "is_required": False, "is_right": True}
+    (found,) = (f for f in findings.of_hosts([rank], transport) if f.status != "ok")
+    assert ("MV2_ENABLE_AFFINITY=0" in found.fix) == library.startswith("MVAPICH")
+
+
 @pytest.mark.parametrize("text", ["0", "nan", "inf", "soon"])
 def test_a_bad_timeout_is_explained(capsys, text):
     with pytest.raises(SystemExit):

@@ -1,14 +1,16 @@
-"""examples/kmeans.py, run as a user runs it, against scikit-learn."""
+"""examples/kmeans.py, run as a user runs it, against scikit-learn; and kmeans_gpu.py against it."""
 
+import os
 import re
 import runpy
 from pathlib import Path
 
 import numpy as np
 import pytest
-from jobs import run_job
+from jobs import TESTS, run_job
 
 KMEANS = Path(__file__).resolve().parents[2] / "examples" / "kmeans.py"
+ON_GPUS = KMEANS.with_name("kmeans_gpu.py")
 
 
 @pytest.fixture(scope="module")
@@ -16,9 +18,11 @@ def example():
     return runpy.run_path(str(KMEANS))
 
 
-def printed_inertia(job):
+def printed_inertia(job, transport="shm|mpi"):
     assert job.returncode == 0, job
-    last_line = re.fullmatch(r"inertia (\S+), transport (shm|mpi)", job.stdout.splitlines()[-1])
+    last_line = re.fullmatch(
+        rf"inertia (\S+), transport ({transport})", job.stdout.splitlines()[-1]
+    )
     assert last_line, job
     return float(last_line[1])
 
@@ -77,3 +81,42 @@ def test_bad_file_fails_the_job_with_one_message(tmp_path, content, complaint):
     assert job.stderr.count(f"cannot cluster {path}: ") == 1, job
     assert complaint in job.stderr
     assert "Traceback" not in job.stderr
+
+
+def run_on_gpus(*arguments, ranks, env=None):
+    """Over the double, unless on_hardware.sh has set TEST_OWN_GPU."""
+    double = [] if os.environ.get("TEST_OWN_GPU") else [str(TESTS / "gpu/double")]
+    path = os.pathsep.join([*double, os.environ.get("PYTHONPATH", "")])
+    env = {"PYTHONPATH": path, "MPICOLL_TRANSPORT": None, "OPENBLAS_NUM_THREADS": 1, **(env or {})}
+    wrapper = os.environ.get("TEST_AS_RANK", "").split()
+    job = run_job([*wrapper, ON_GPUS, *arguments], ranks=ranks, env=env, timeout=180)
+    assert "GPU double, rank" not in job.stderr, job
+    return job
+
+
+POINTS = {
+    "digits": lambda: pytest.importorskip("sklearn.datasets").load_digits().data,
+    "far from the origin": lambda: np.random.default_rng(2).normal(size=(200, 3)) + 1e8,
+    "none for rank 0": lambda: np.array([[0], [2], [10], [12]]),
+}
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize(
+    ("points", "clusters", "ranks"),
+    [("digits", 10, 2), ("far from the origin", 4, 2), ("none for rank 0", 2, 3)],
+)
+def test_on_gpus_the_steps_and_the_inertia_are_the_hosts(tmp_path, points, clusters, ranks):
+    np.save(tmp_path / "points.npy", POINTS[points]())
+    arguments = [tmp_path / "points.npy", "--clusters", clusters]
+    host = run_job([KMEANS, *arguments], ranks=1, env={"MPICOLL_TRANSPORT": None})
+    job = run_on_gpus(*arguments, ranks=ranks)
+    assert printed_inertia(job, "nccl") == pytest.approx(printed_inertia(host), rel=1e-7)
+    assert job.stdout.splitlines()[-2] == host.stdout.splitlines()[-2], job
+
+
+@pytest.mark.wide
+def test_a_rank_without_a_gpu_fails_the_job_and_says_so(tmp_path):
+    np.save(tmp_path / "points.npy", np.eye(12))
+    job = run_on_gpus(tmp_path / "points.npy", ranks=2, env={"CUPY_DOUBLE_DRIVER_1": "0"})
+    assert job.returncode != 0 and "rank 1 has no GPU" in job.stderr, job

@@ -12,9 +12,10 @@
 # TOTAL_SECONDS  a limit on the whole run (default none)
 set -euo pipefail
 
-# Cheapest first, each with its limit in seconds. A cold cache of CuPy's kernels has to fit.
-ALL_STAGES=(one-rank:180 jax:120 fallback:180 peer-death:300 other-size:240 bench:180 torch:240
-    suite:540)
+# The cheapest and likeliest to pass come first, each with its limit in seconds. A cold cache of
+# CuPy's kernels has to fit, and any one stage with the set-up in ten minutes.
+ALL_STAGES=(one-rank:180 several-ranks:180 torch:360 jax:120 graphs:120 peer-death:300 bench:420
+    example:120 fallback:180 other-size:240 suite:480)
 
 PYTHON=${PYTHON:-python3}
 WHEELS=$(realpath -m "${WHEELS:-wheels}")
@@ -148,9 +149,11 @@ can_run() {
     timeout 90 "$PYTHON" -c "$1" >>"$LOGS/stages.log" 2>&1
 }
 
-# SIGINT, because pytest then ends the jobs that it has started.
+# Within what is left of the stage's time. SIGINT, because pytest then ends its own jobs.
 limited() {
-    timeout --foreground --signal INT --kill-after 10 "$limit" "$PYTHON" "$@"
+    local left=$((started + limit - SECONDS))
+    ((left > 0)) || return 124
+    timeout --foreground --signal INT --kill-after 10 "$left" "$PYTHON" "$@"
 }
 
 on_ranks() {
@@ -161,21 +164,53 @@ suite_on_ranks() {
     on_ranks "$1" -m mpi4py "${pytest[@]}" --with-mpi -o faulthandler_timeout=90 "${@:2}"
 }
 
+on_one_then_several() {
+    local alone=0
+    suite_on_ranks 1 "$@" || alone=$?
+    suite_on_ranks "$ranks" "$@" && return "$alone"
+}
+
+torch_backend() {
+    local options=(-k cuda)
+    if [[ -n $is_rehearsal ]]; then # Real torch on the double's devices, which are slow.
+        local -x PYTHONPATH=${PYTHONPATH/"$lookalike"/"$work/tests/pytorch"}
+        options=(-p simulated_cuda -k "cuda and not test_every_")
+    fi
+    on_one_then_several "${options[@]}" tests/pytorch/ranks
+}
+
+# For tests that start jobs themselves.
+own_jobs() {
+    TEST_OWN_GPU=1 TEST_AS_RANK=${as_rank[*]} limited "${pytest[@]}" "$@"
+}
+
+# bench RANKS NAME OPTIONS...
+bench() {
+    local results=bench-$1-$2.json
+    on_ranks "$1" -m mpicoll bench "${@:3}" --device cuda --compare --json "$results" &&
+        "$PYTHON" tests/gpu/bench_summary.py "$results" >>"$LOGS/summary.log"
+}
+
 run_stage() {
     local suite=(tests/gpu_ranks tests/ranks)
-    local selection="test_streams or test_drawn_scenarios or test_messages"
+    local selection="test_streams or test_launches or test_drawn_scenarios or test_messages"
     case $1 in
         one-rank) suite_on_ranks 1 "${suite[@]}" -k "test_one_rank or $selection" ;;
+        several-ranks) suite_on_ranks "$ranks" "${suite[@]}" -k "$selection" ;;
+        torch) torch_backend ;;
         jax) suite_on_ranks "$ranks" tests/gpu_ranks/test_jax_arrays.py ;;
+        graphs) on_one_then_several tests/gpu_ranks/test_graphs.py ;;
+        peer-death) own_jobs tests/gpu/test_peer_death.py ;;
         bench)
-            on_ranks "$ranks" -m mpicoll bench --device cuda --compare \
-                --per-rank 8,64K,1M,16M --iters 5
+            # One rank shows the cost of a call on a real GPU even where ranks would share one.
+            bench 1 small allreduce --per-rank 8,64K &&
+                bench "$ranks" small allreduce --per-rank 8,64K "${few_samples[@]}" &&
+                bench "$ranks" large --per-rank 1M,16M "${few_samples[@]}"
             ;;
-        peer-death) TEST_OWN_GPU=1 limited "${pytest[@]}" tests/gpu/test_peer_death.py ;;
+        example) own_jobs tests/examples/test_kmeans_example.py -k on_gpus ;;
         fallback) MPICOLL_TRANSPORT=mpi suite_on_ranks "$ranks" "${suite[@]}" -k "$selection" ;;
-        torch) suite_on_ranks "$ranks" tests/pytorch/ranks -k cuda ;;
         other-size) suite_on_ranks "$other_ranks" "${suite[@]}" -k "$selection" ;;
-        suite) suite_on_ranks "$ranks" "${suite[@]}" -k "not real_jax" ;;
+        suite) suite_on_ranks "$ranks" "${suite[@]}" -k "not real_jax and not test_graphs" ;;
     esac
 }
 
@@ -183,6 +218,8 @@ run_stage() {
 lacking_for() {
     if [[ $1 == jax && -z $is_rehearsal ]]; then
         can_run 'import jax; jax.devices("gpu")' || echo "JAX with CUDA"
+    elif [[ $1 == torch && -n $is_rehearsal ]]; then
+        is_installed torch || echo "a CPU build of torch"
     elif [[ $1 == torch ]]; then
         [[ $TEST_ARRAYS == *torch ]] && can_run 'import torch.distributed' ||
             echo "torch.distributed with CUDA"
@@ -220,7 +257,7 @@ stage() {
             124) verdict="FAILED: out of time" outcome=1 ;;
             *) verdict="FAILED with status $status" outcome=1 ;;
         esac
-        if ((status != 0)) || [[ $name == bench ]]; then
+        if ((status != 0)); then
             tail -40 stage.log
         else
             grep -E '^XFAIL|^=+ .* passed' stage.log || true
@@ -236,8 +273,8 @@ case ${1:-} in
         exit
         ;;
     --rehearse)
-        doubles=$REPOSITORY/tests/gpu/double:$REPOSITORY/tests/gpu/double_torch
-        export PYTHONPATH=$doubles${PYTHONPATH:+:$PYTHONPATH}
+        lookalike=$REPOSITORY/tests/gpu/double_torch
+        export PYTHONPATH=$REPOSITORY/tests/gpu/double:$lookalike${PYTHONPATH:+:$PYTHONPATH}
         export CUPY_DOUBLE_DEVICES=${CUPY_DOUBLE_DEVICES:-1}
         is_rehearsal=1
         caveat="A rehearsal over the double: nothing ran on a GPU, and no figure here is a GPU's."
@@ -271,7 +308,7 @@ PYTHON=$(realpath --no-symlinks "$(command -v "$PYTHON")")
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 tar -C "$REPOSITORY" --exclude '*.so' --exclude __pycache__ -c \
-    mpicoll tests setup.py setup.cfg pyproject.toml README.md | tar -C "$work" -x
+    mpicoll tests examples setup.py setup.cfg pyproject.toml README.md | tar -C "$work" -x
 cd "$work"
 export PYTHONPATH=$work${PYTHONPATH:+:$PYTHONPATH}
 install_what_is_missing
@@ -293,7 +330,7 @@ export NCCL_SOCKET_IFNAME=lo OPENBLAS_NUM_THREADS=1 PYTHONUNBUFFERED=1 MPICOLL_T
 export PYTEST_DISABLE_PLUGIN_AUTOLOAD=1
 unset PYTHONDONTWRITEBYTECODE
 if ((gpus > 1)); then
-    ranks=$((gpus < MOST_RANKS ? gpus : MOST_RANKS)) other_ranks=2 as_rank=()
+    ranks=$((gpus < MOST_RANKS ? gpus : MOST_RANKS)) other_ranks=2 as_rank=() few_samples=()
 else
     # NCCL lets ranks share a GPU if it takes them for separate hosts. It reads the name once.
     cat >as_own_host.py <<'PYTHON'
@@ -304,7 +341,7 @@ rank = os.environ.get("OMPI_COMM_WORLD_RANK") or os.environ["PMI_RANK"]
 os.environ["NCCL_HOSTID"] = f"mpicoll-{rank}"
 os.execv(sys.executable, [sys.executable, *sys.argv[1:]])
 PYTHON
-    ranks=2 other_ranks=$MOST_RANKS as_rank=(as_own_host.py)
+    ranks=2 other_ranks=$MOST_RANKS as_rank=(as_own_host.py) few_samples=(--iters 9)
     export NCCL_NET=Socket NCCL_IB_DISABLE=1 NCCL_P2P_DISABLE=1 NCCL_SHM_DISABLE=1 \
         NCCL_NVLS_ENABLE=0 NCCL_MNNVL_ENABLE=0 NCCL_RAS_ENABLE=0 NCCL_MAX_CTAS=2
     caveat=${caveat:-"Ranks took turns on one GPU, over sockets: the figures show no real speed."}

@@ -67,6 +67,34 @@ def test_a_job_ends_when_a_rank_hangs_after_it_has_seen_the_break():
     assert job.orphans == (), job
 
 
+@pytest.mark.wide
+def test_a_suspension_does_not_use_up_the_time_to_save_after_a_break():
+    check(
+        """
+        import subprocess
+
+        world = mpicoll.init()
+        pids = " ".join(map(str, world.allgather(os.getpid())))
+        world.timeout = 5
+        if world.rank == 0:
+            from mpicoll._engine import _native
+
+            die_within = _native.die_within
+            _native.die_within = lambda seconds: (die_within(seconds), announce("counting"))
+            wait_for("broken")
+            with raises(PeerError):
+                world.barrier()
+        else:
+            world.abort()
+            announce("broken")
+            wait_for("counting")
+            subprocess.run(["sh", "-c", f"kill -STOP {pids}; sleep 6; kill -CONT {pids}"])
+        """,
+        ranks=2,
+        env={"MPICOLL_EXIT_TIMEOUT": "0.5"},
+    )
+
+
 @on_one_node_and_two
 def test_exit_handlers_may_use_the_group_whenever_they_were_registered(ranks):
     job = check(

@@ -192,3 +192,36 @@ def test_time_limit_fails_the_test_and_leaves_no_rank_even_a_stopped_one():
             running.wait(timeout=0.1)
     assert f"ready {pids}" in str(failure.value)
     assert not any(Path(f"/proc/{pid}/exe").exists() for pid in pids)
+
+
+@pytest.mark.parametrize(
+    ("env", "expected"),
+    [({}, "0"), ({"MV2_ENABLE_AFFINITY": "1"}, "1"), ({"MV2_CPU_MAPPING": "0:1"}, None)],
+)
+def test_mvapich_keeps_its_threads_unless_the_user_has_it_bind(pretend_vendor, env, expected):
+    pretend_vendor("MVAPICH")
+    command = mpiexec.launch_command([], 2, launcher_args=["-bind-to", "core"], env=env)
+    assert command.env.get("MV2_ENABLE_AFFINITY") == expected
+
+
+def test_init_keeps_mvapichs_threads_under_any_launcher():
+    source = """if True:
+        import os, mpi4py, mpicoll
+        mpi4py.rc.initialize = False
+        from mpi4py import MPI
+        MPI.Get_library_version = lambda: "MVAPICH2 Version      :\\t2.3.7"
+        mpicoll.init()
+        print(os.environ["MV2_ENABLE_AFFINITY"])
+    """
+    job = run_python(["-c", source], env={"MV2_ENABLE_AFFINITY": None})
+    assert (job.returncode, job.stdout) == (0, "0\n"), job
+
+
+@pytest.mark.parametrize(
+    "args",
+    [["-c", "import mpicoll; mpicoll.init()"], ["-m", "mpicoll", "bench"]],
+    ids=["init", "cli"],
+)
+def test_without_a_library_the_remedy_names_crays_module(args):
+    job = run_python(args, env={"MPI4PY_LIBMPI": "/absent/libmpi.so"})
+    assert job.returncode == 1 and "cray-mpich-abi" in job.stderr, job

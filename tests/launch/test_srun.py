@@ -1,5 +1,6 @@
 """`mpicoll run` inside a Slurm allocation: on a real Slurm, and with a stand-in for srun."""
 
+import re
 import shlex
 import signal
 import sys
@@ -8,7 +9,7 @@ import pytest
 from jobs import run_python
 
 from mpicoll._cli import main
-from mpicoll._launch import mpiexec, srun
+from mpicoll._launch import intel_pmi, mpiexec, srun
 from mpicoll._launch.mpiexec import MpiLibrary
 
 pytestmark = pytest.mark.each_mpi
@@ -57,7 +58,7 @@ def test_ranks_form_one_world_in_the_allocation(slurm, program, around, options,
 
 @pytest.mark.parametrize("tasks", [1, 2])
 def test_a_second_program_in_one_step_runs_or_gets_the_remedy(slurm, program, tasks):
-    plugin = srun.fitting_plugins(mpiexec.mpi_library())[0]
+    plugin = srun.fitting_plugins(mpiexec.mpi_library(), {})[0]
     script = program("import mpicoll\nprint(f'<{mpicoll.init().allreduce(1)}>')")
     shell = ["sh", "-c", f"python {script} && python {script}"]
     job = slurm.run(["srun", f"--ntasks={tasks}", f"--mpi={plugin}", *shell])
@@ -78,7 +79,7 @@ def test_a_task_that_never_comes_ends_the_users_own_srun(slurm, program):
             time.sleep(0.01)
         mpicoll.init(timeout=1)
     """
-    plugin = srun.fitting_plugins(mpiexec.mpi_library())[0]
+    plugin = srun.fitting_plugins(mpiexec.mpi_library(), {})[0]
     command = ["srun", "--nodes=1", "--ntasks=2", f"--mpi={plugin}", "python", program(source)]
     job = slurm.run(command, env={"PYTHONUNBUFFERED": None})
     assert job.returncode != 0 and "rank 1 did not arrive" in job.stderr, job
@@ -174,6 +175,85 @@ def offer(tmp_path, monkeypatch):
 )
 def test_the_plugin_fits_the_library(offer, vendor, has_pmix, listing, expected):
     assert srun.choose_plugin(MpiLibrary(vendor, "5", None, has_pmix), offer(listing)) == expected
+
+
+SEVERAL = "none pmi2 pmix pmix_v3 pmix_v4"
+OPEN_MPI_4 = MpiLibrary("Open MPI", "4.1", None, has_pmi=True)
+OPEN_MPI_5 = MpiLibrary("Open MPI", "5.0", None, has_pmix=True)
+INTEL = MpiLibrary("Intel MPI", "2021.19", None)
+
+
+@pytest.mark.parametrize(
+    ("library", "listing", "default", "env", "expected"),
+    [
+        (OPEN_MPI_5, SEVERAL, "pmix_v4", {"SLURM_MPI_TYPE": "pmix_v3"}, "pmix_v3"),
+        (OPEN_MPI_5, SEVERAL, "pmix_v3", {"SLURM_MPI_TYPE": "none"}, "pmix_v3"),
+        (OPEN_MPI_5, SEVERAL, "pmi2", {"SLURM_MPI_TYPE": "pmi2"}, "pmix"),
+        (OPEN_MPI_5, SEVERAL, "none", {"SLURM_MPI_TYPE": "pmix_v2"}, "pmix"),
+        (OPEN_MPI_4, SEVERAL, "none", {}, "pmix"),
+        (OPEN_MPI_4, SEVERAL, "pmi2", {}, "pmi2"),
+        (OPEN_MPI_4, "none pmi2", "none", {}, "pmi2"),
+        (INTEL, SEVERAL, "pmix", {"I_MPI_PMI_LIBRARY": "/opt/pmix/libpmi2.so"}, "pmi2"),
+        (INTEL, SEVERAL, "pmi2", {"I_MPI_PMI_LIBRARY": "/opt/pmi2/libpmix.so.2"}, "pmix"),
+        (INTEL, SEVERAL, "none", {"I_MPI_PMI": "pmix"}, "pmix"),
+        (INTEL, SEVERAL, "none", {"I_MPI_PMI_LIBRARY": "libpmi.so"}, "pmi2"),
+    ],
+)
+def test_a_plugin_that_the_user_or_the_site_chose_is_kept_if_it_fits(
+    offer, tmp_path, library, listing, default, env, expected
+):
+    (tmp_path / "scontrol").write_text(f"#!/bin/sh\necho 'MpiDefault    = {default}'")
+    (tmp_path / "scontrol").chmod(0o700)
+    assert srun.choose_plugin(library, offer(listing) | env) == expected
+
+
+def test_a_libpmi2_from_pmix_needs_pmix(tmp_path):
+    (tmp_path / "libpmi2.so").write_bytes(b"\0PMI2_Init\0PMIx_Init\0")
+    env = {"I_MPI_PMI_LIBRARY": str(tmp_path / "libpmi2.so")}
+    assert srun.fitting_plugins(INTEL, env) == ("pmix",)
+
+
+@pytest.mark.parametrize(("component", "has_pmi"), [("s1", True), ("s2", True), ("ext3x", False)])
+def test_an_open_mpi_that_was_built_with_pmi_is_known(tmp_path, component, has_pmi):
+    (tmp_path / "openmpi").mkdir()
+    (tmp_path / f"openmpi/mca_pmix_{component}.so").touch()
+    assert mpiexec._has_slurms_pmi(str(tmp_path / "libmpi.so.40")) == has_pmi
+
+
+def test_a_version_of_pmix_in_the_variable_starts_the_job(slurm, program):
+    version = re.search(r"pmix_v\d+", str(slurm.run(["srun", "--mpi=list"])))[0]
+    source = """if True:
+        import os, mpicoll
+        print(mpicoll.init().size, os.environ["SLURM_MPI_TYPE"])
+    """
+    job = slurm.run([*SALLOC, *RUN, "-n", 2, program(source)], env={"SLURM_MPI_TYPE": version})
+    used = version if mpiexec.mpi_library().has_pmix else "pmi2"
+    assert (job.returncode, job.stdout) == (0, f"2 {used}\n" * 2), job
+
+
+def test_intel_mpi_refuses_a_plugin_that_its_client_cannot_reach(slurm, program):
+    source = """if True:
+        import mpicoll
+        from mpicoll._launch import mpiexec
+        mpiexec.mpi_library = lambda: mpiexec.MpiLibrary("Intel MPI", "2021.19", None)
+        mpicoll.init()
+    """
+    command = ["srun", "--nodes=2", "--mpi=pmi2", "python", program(source)]
+    job = slurm.run(command, env={"I_MPI_PMI_LIBRARY": "libpmix.so"})
+    assert job.returncode != 0 and "LaunchError" in job.stderr, job
+    assert "srun --mpi=pmix" in job.stderr and "I_MPI_PMI_LIBRARY" in job.stderr, job
+
+
+@pytest.mark.parametrize(
+    ("launcher", "is_hidden"),
+    [(None, True), ("PMIX_RANK", True), ("PMI_RANK", False), ("MPI_LOCALRANKID", False)],
+)
+def test_intel_mpi_starts_without_a_client_that_nobody_serves(monkeypatch, launcher, is_hidden):
+    env = {"I_MPI_PMI_LIBRARY": "libpmi2.so"} | ({launcher: "0"} if launcher else {})
+    monkeypatch.setattr(intel_pmi.os, "environ", env)
+    with intel_pmi.without_unserved_client():
+        assert ("I_MPI_PMI_LIBRARY" not in env) == is_hidden
+    assert env["I_MPI_PMI_LIBRARY"] == "libpmi2.so"
 
 
 def test_with_no_fitting_plugin_mpiexec_is_used_unless_srun_was_asked_for(offer, capsys, caplog):

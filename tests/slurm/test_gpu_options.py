@@ -2,8 +2,9 @@
 
 import os
 
+import numpy as np
 import pytest
-from batch_scripts import SCRIPTS, THREE_AND_ONE, mpiexec_line, reported, write_program
+from batch_scripts import EXAMPLES, SCRIPTS, THREE_AND_ONE, mpiexec_line, reported, write_program
 from jobs import TESTS
 
 pytest_plugins = ["slurm_cluster"]
@@ -83,3 +84,23 @@ def test_the_choice_under_mpiexec_where_slurms_local_id_is_always_zero(slurm):
     options = ["--nodes=2", "--ntasks-per-node=2", "--gpus-per-node=2"]
     job = slurm.submit_shell(script, *options, env=over_the_double()).wait()
     assert_choice(job, [[0, 1]] * 4, [0, 1, 0, 1], "nccl")
+
+
+def test_the_kmeans_script_runs_on_nccl_from_an_unbuilt_clone(slurm):
+    for folder in (SCRIPTS, EXAMPLES):
+        (slurm.workdir / folder.name).symlink_to(folder)
+    (slurm.workdir / "mpicoll").mkdir()
+    (slurm.workdir / "mpicoll/__init__.py").write_text("raise ImportError('not built')")
+    np.save(slurm.workdir / "my points.npy", [[0], [2], [10], [12]] * 5)
+    prolog = slurm.workdir / "prolog"  # which tells the double its node
+    prolog.write_text('#!/bin/sh\necho "export NCCL_HOSTID=$(uname -n)"')
+    prolog.chmod(0o700)
+    arguments = ["slurm/kmeans_gpu.sbatch", "my points.npy", "--clusters", 2]
+    job = slurm.submit(*arguments, env=over_the_double() | {"SLURM_TASK_PROLOG": prolog}).wait()
+    assert job.returncode == 0 and job.stdout.endswith("inertia 20, transport nccl\n"), job
+    assert "shards of [2, 4, 6, 8]" in job.stdout and "GPU double, rank" not in job.stdout, job
+
+
+def test_the_kmeans_script_says_where_to_submit_it(slurm):
+    job = slurm.submit(SCRIPTS / "kmeans_gpu.sbatch").wait()
+    assert job.returncode == 1 and "the folder that holds slurm/ and examples/" in job.stdout, job

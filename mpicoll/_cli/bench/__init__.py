@@ -69,8 +69,8 @@ def add_parser(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) 
     add(
         "--compare",
         action="store_true",
-        help="time raw mpi4py too (on cuda: raw NCCL and cupyx), and print the ratio; and gloo, "
-        "if torch is installed",
+        help="time raw mpi4py too (on cuda: raw NCCL and cupyx), and print the ratio; and gloo "
+        "(on cuda: torch's nccl), if torch is installed",
     )
     add("--no-gloo", action="store_true", help="leave gloo out of --compare")
     add("--device", choices=("cpu", "cuda"), default="cpu", help="where the arrays are")

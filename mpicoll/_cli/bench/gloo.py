@@ -17,8 +17,8 @@ from mpicoll.errors import quote, raise_first_problem
 from mpicoll.group import Group
 
 _TIMEOUT = timedelta(minutes=1)
-_TYPES = ("int8", "uint8", "int32", "int64", "float16", "float32", "float64")
-_OPS = {
+TYPES = ("int8", "uint8", "int32", "int64", "float16", "float32", "float64")
+OPS = {
     "sum": "SUM",
     "prod": "PRODUCT",
     "min": "MIN",
@@ -78,7 +78,7 @@ class Gloo:
         self, collective: Collective, op: str, root: int, calls: Sequence[Sequence[NDArray[Any]]]
     ) -> Callable[[], None] | None:
         """A run of these calls, each an input and an output. None if gloo has no such call."""
-        if collective.name == "scan" or calls[0][0].dtype.name not in _TYPES:
+        if collective.name == "scan" or calls[0][0].dtype.name not in TYPES:
             return None
         if collective.name == "alltoall" and calls[0][0] is calls[0][1]:
             return None
@@ -112,7 +112,7 @@ class Gloo:
         method, kind, *arguments = forms[name]
         options = getattr(c10d, f"{kind}Options")()
         if hasattr(options, "reduceOp"):
-            options.reduceOp = getattr(c10d.ReduceOp, _OPS[op])
+            options.reduceOp = getattr(c10d.ReduceOp, OPS[op])
         if hasattr(options, "rootRank"):
             options.rootRank = root
         return partial(method, *arguments, options)

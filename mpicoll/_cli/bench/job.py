@@ -80,6 +80,7 @@ def run_job(options: argparse.Namespace) -> int:
                 limit_us=times.get("limit"),
                 baseline_us=times.get("raw"),
                 cupyx_us=times.get("cupyx"),
+                torch_us=times.get("torch"),
                 speedup=times["raw"] / times["ours"] if "raw" in times else None,
                 gloo_us=times.get("gloo"),
                 set=case.set,

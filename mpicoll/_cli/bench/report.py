@@ -30,10 +30,10 @@ _COLUMNS = {
 
 
 def _comparison_columns(setting: dict[str, Any]) -> dict[str, tuple[str, str, int, str]]:
-    cupyx = {"cupyx_us": ("cupyx", "(us)", 10, ".2f")} if setting["device"] == "cuda" else {}
+    peers = ("cupyx", "torch") if setting["device"] == "cuda" else ()
     gloo = {"gloo_us": ("gloo", "(us)", 10, ".2f")} if "torch" in setting else {}
     return (
-        cupyx
+        {f"{name}_us": (name, "(us)", 10, ".2f") for name in peers}
         | gloo
         | {
             "baseline_us": (setting["baseline"], "(us)", 10, ".2f"),
@@ -62,6 +62,7 @@ class Row:
     speedup: float | None
     # Not in all files of version 1.
     gloo_us: float | None = None
+    torch_us: float | None = None
     set: str = "fixed"
     baseline_wrong: int | None = None
 

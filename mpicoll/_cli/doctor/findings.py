@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from mpicoll._launch.mpiexec import MVAPICH
 from mpicoll.errors import name_ranks
 
 OK, WARNING, PROBLEM = "ok", "warning", "problem"
@@ -71,6 +72,12 @@ def of_hosts(ranks: list[Facts], transport: Facts) -> Iterator[Finding]:
     else:
         detail = f"{_variants(levels)}, so nonblocking calls advance only inside waits"
         fix = "Unset MPI4PY_RC_THREAD_LEVEL, or use an MPI that has MPI_THREAD_MULTIPLE"
+        if ranks[0]["versions"].get("MPI", "").startswith(MVAPICH):
+            fix = (
+                "Set MV2_ENABLE_AFFINITY=0 (MVP_ENABLE_AFFINITY from version 3) and bind with the "
+                "launcher, since MVAPICH gives up threads where it binds ranks itself. Unset "
+                "MPI4PY_RC_THREAD_LEVEL"
+            )
         yield Finding("threads", WARNING, detail, fix)
 
     yield _shared_memory(nodes)

@@ -321,6 +321,9 @@ void engine_halt(Engine *, bool is_broken);
 /* Has Python look after it soon, unless it has halted. */
 void engine_summon(Engine *);
 
+/* countdown.c */
+PyObject *die_within(PyObject *module, PyObject *args);
+
 /* mapping.c. A descriptor below 0 stands for memory that only forked children share. */
 void *map_file(int descriptor, size_t bytes); /* NULL with an error */
 PyObject *map_bytes(PyObject *module, PyObject *args);

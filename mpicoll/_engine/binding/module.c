@@ -199,6 +199,7 @@ static struct PyModuleDef definition = {
         METHOD("install", install, METH_VARARGS | METH_KEYWORDS),
         METHOD("bind_mpi", bind_mpi, METH_VARARGS),
         METHOD("unbind_mpi", unbind_mpi, METH_NOARGS),
+        METHOD("die_within", die_within, METH_VARARGS),
         METHOD("stage_receives", stage_receives, METH_NOARGS),
         METHOD("start_progress", start_progress, METH_NOARGS),
         METHOD("stop_progress", stop_progress, METH_NOARGS),

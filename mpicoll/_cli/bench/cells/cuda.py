@@ -1,4 +1,4 @@
-"""A cell on the GPU, beside CuPy's raw NCCL binding and cupyx.distributed.
+"""A cell on the GPU, beside CuPy's raw NCCL binding, cupyx.distributed and torch's nccl backend.
 
 Every contestant waits for the device after each call, as a blocking call of ours does.
 """
@@ -6,12 +6,16 @@ Every contestant waits for the device after each call, as a blocking call of our
 from __future__ import annotations
 
 import importlib
+import importlib.util
+import sys
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
 from mpicoll._cli.bench.cells.base import Run
 from mpicoll._cli.bench.cells.fixed import Blocking
+from mpicoll._cli.bench.torch_peer import TorchPeer
+from mpicoll.errors import Unavailable
 from mpicoll.group import Group
 
 _NCCL_TYPES = (
@@ -26,6 +30,8 @@ _NCCL_TYPES = (
     "float64",
 )
 _CUPYX_OPS = ("sum", "prod", "min", "max")
+
+_torch_peers: dict[Group, TorchPeer | None] = {}
 
 
 @cache
@@ -45,8 +51,23 @@ def _cupyx_backend(world: Group) -> Any:
     return distributed.init_process_group(world.size, world.rank, use_mpi=True)
 
 
+def _torch_peer(world: Group) -> TorchPeer | None:
+    if world not in _torch_peers:
+        _torch_peers[world] = None
+        try:
+            if world.allreduce(importlib.util.find_spec("torch") is not None, op="or"):
+                _torch_peers[world] = TorchPeer(world, "nccl")
+        except Unavailable as reason:
+            if world.rank == 0:
+                print(f"mpicoll bench: torch's nccl is left out: {reason}", file=sys.stderr)
+    return _torch_peers[world]
+
+
 def release_baselines() -> None:
     """While all ranks are still here, since freeing a communicator waits for the others."""
+    for peer in filter(None, _torch_peers.values()):
+        peer.close()
+    _torch_peers.clear()
     _raw_communicator.cache_clear()
     _cupyx_backend.cache_clear()
 
@@ -76,6 +97,11 @@ class CudaCell(Blocking):
         runs = {"raw": self._each_then_wait(self._raw_nccl)}
         if op in _CUPYX_OPS and _cupyx_backend(self._world) is not None:
             runs["cupyx"] = self._each_then_wait(self._cupyx)
+        if TorchPeer.takes(method.dtype.name) and (peer := _torch_peer(self._world)):
+            # torch's default stream is CuPy's too, so the same wait serves.
+            runs["torch"] = self._each_then_wait(
+                partial(peer.bind, collective.name, op, method.root)
+            )
         return runs
 
     def _each_then_wait(self, bind: Callable[[Any, Any], Callable[[], object]]) -> Run:

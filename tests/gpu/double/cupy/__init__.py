@@ -4,6 +4,7 @@ from simulated_gpu.settings import CUPY_14 as _CUPY_14
 
 from . import _double, cuda
 from ._array import ndarray
+from ._reductions import arange as arange
 from ._routines import (
     asarray,
     ascontiguousarray,
