@@ -36,7 +36,7 @@ def main() -> int:
         store = dist.FileStore(args.gloo, world.size)
         dist.init_process_group("gloo", store=store, rank=world.rank, world_size=world.size)
     else:
-        mpicoll.torch.init_process_group()  # No address, port or environment variable.
+        dist.init_process_group("mpicoll")  # No address, port or environment variable.
     if args.device == "cuda":
         torch.cuda.set_device(world.device)
     torch.set_num_threads(1)  # The ranks share the cores.

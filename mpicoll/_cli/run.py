@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mpicoll import _settings as settings
-from mpicoll._launch import srun
+from mpicoll._launch import srun, torch_variables
 from mpicoll._launch.job import LAUNCHERS, plan_job, run_job
 from mpicoll._launch.mpiexec import IGNORE_WORKING_DIRECTORY, LaunchCommand
 
@@ -123,6 +123,7 @@ def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
         launcher=_launcher(parser, arguments),
         launcher_args=arguments.mpiexec_args or arguments.srun_args,
         resilient=arguments.resilient,
+        wrapper=torch_variables.WRAPPER,
     )
     if arguments.dry_run:
         print(_as_shell_line(plan.command))

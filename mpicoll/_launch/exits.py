@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import io
 import os
 import signal
 import sys
@@ -95,8 +96,12 @@ def before_finalize(action: Callable[[], None], *, then_finalize: bool) -> None:
 def on_uncaught(action: Callable[[BaseException], None]) -> None:
     """Shows an uncaught exception with this rank's number, then runs the action."""
     previous, process, rank = sys.excepthook, os.getpid(), MPI.COMM_WORLD.rank
+    stderr = sys.stderr
 
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        # A later hook, such as torch's, collects our text to print once we return. We may not.
+        if isinstance(sys.stderr, io.StringIO):
+            sys.stderr = stderr
         if os.getpid() != process or MPI.Is_finalized():
             previous(kind, error, trace)
             return

@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 import select
 
-from mpicoll._launch import intel_pmi, lineage, processes, variables
+from mpicoll._launch import intel_pmi, lineage, processes, torch_variables, variables
 from mpicoll.errors import LaunchError
 
 
@@ -20,6 +20,7 @@ def check_foreign_launcher(*, is_started_by_a_rank: bool) -> None:
         is_foreign = size != variables.place(env).size
     else:
         is_foreign = "RANK" in env and not (is_started_by_a_rank or variables.has_launcher(env))
+        is_foreign &= "WORLD_SIZE" not in torch_variables.given(env)
     if is_foreign and size > 1:
         launcher = "torchrun" if is_torchrun else "a launcher that is not MPI's"
         raise LaunchError(

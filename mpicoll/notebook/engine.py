@@ -224,7 +224,15 @@ def _invoke(pickled: bytes) -> bytes:
 
 
 def repair(renew: Sequence[GroupKey], drop: Sequence[GroupKey]) -> str | None:
-    return _engine.groups.repair(renew, drop)
+    problem = _engine.groups.repair(renew, drop)
+    if "mpicoll.torch" in sys.modules:
+        from mpicoll.notebook.training import reset_models
+
+        try:
+            reset_models()
+        except Exception as error:
+            problem = problem or f"the state of torch's models ({quote(error)})"
+    return problem
 
 
 def declare(world: mpicoll.Group, groups: Mapping[str, tuple[int, ...]]) -> None:

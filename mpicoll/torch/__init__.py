@@ -1,8 +1,7 @@
-"""The "mpicoll" backend of torch.distributed. Importing this imports torch."""
+"""The "mpicoll" backend of torch.distributed. Importing this imports torch, and registers it."""
 
 from __future__ import annotations
 
-import sys
 from datetime import timedelta
 from typing import Any
 
@@ -11,6 +10,7 @@ import torch.distributed as dist
 
 from mpicoll._groups.world import init
 from mpicoll.group import Group
+from mpicoll.torch import rendezvous
 from mpicoll.torch.process_group import BACKEND, ProcessGroup
 
 __all__ = ["group_of", "init_process_group"]
@@ -42,34 +42,42 @@ def init_process_group(
             "torch.distributed.destroy_process_group() on all ranks first"
         )
     device = _gpu_index(device_id)
-    own = (init(device=device) if group is None else group).dup(name="torch")
-    excepthook = sys.excepthook
+    seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+    world = _new_world(init(device=device) if group is None else group, seconds, device)
     try:
-        if timeout is not None:
-            own.timeout = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
-        if device is not None:
-            if own.device != device:
-                raise ValueError(
-                    f"device_id is GPU {device}, but the group's device is {own.device}. Choose "
-                    f"it when the group is made: mpicoll.init(device={device})"
-                )
-            own.connect()
-        dist.Backend.register_backend(BACKEND, _create, extended_api=True, devices=["cpu", "cuda"])
+        # torch is not told the device: it would then split C++ communicators to make new groups.
         dist.init_process_group(
-            BACKEND, store=store or _NO_STORE, rank=own.rank, world_size=own.size, pg_options=own
+            BACKEND,
+            store=store or rendezvous.NO_STORE,
+            rank=world.rank(),
+            world_size=world.size(),
+            pg_options=world,
         )
     except BaseException:
         if dist.is_initialized():
             dist.destroy_process_group()
-        own.close()
+        world.shutdown()
         raise
-    finally:
-        # torch's hook holds the traceback back until ours returns, and ours ends the job.
-        sys.excepthook = excepthook
+
+
+def group_of(process_group: dist.ProcessGroup | None = None) -> Group:
+    """The Group that carries a process group (default: torch's world), for its `label` and such."""
+    return _ours(process_group).group
+
+
+def _ours(process_group: dist.ProcessGroup | None = None) -> ProcessGroup:
+    found = dist.group.WORLD if process_group is None else process_group
+    if found is None:
+        raise ValueError("there is no process group. Call mpicoll.torch.init_process_group() first")
+    if not isinstance(found, ProcessGroup):
+        raise ValueError(
+            f"{found!r} is not a process group of the mpicoll backend with this rank in it. Start "
+            "torch.distributed with mpicoll.torch.init_process_group()"
+        )
+    return found
 
 
 def _gpu_index(device_id: torch.device | int | None) -> int | None:
-    """torch itself is not told: it would then split C++ communicators to make new groups."""
     if device_id is None or type(device_id) is int:
         return device_id
     if not isinstance(device_id, torch.device):
@@ -82,43 +90,53 @@ def _gpu_index(device_id: torch.device | int | None) -> int | None:
     return int(device_id.index)
 
 
-def group_of(process_group: dist.ProcessGroup | None = None) -> Group:
-    """The Group that carries a process group (default: torch's world), for its `label` and such."""
-    found = dist.group.WORLD if process_group is None else process_group
-    if found is None:
-        raise ValueError("there is no process group. Call mpicoll.torch.init_process_group() first")
-    if not isinstance(found, ProcessGroup):
+def _new_world(parent: Group, timeout: float | None, device: int | None) -> ProcessGroup:
+    if device is not None and parent.device != device:
         raise ValueError(
-            f"{found!r} is not a process group of the mpicoll backend with this rank in it. Start "
-            "torch.distributed with mpicoll.torch.init_process_group()"
+            f"device_id is GPU {device}, but the group's device is {parent.device}. Choose it when "
+            f"the group is made: mpicoll.init(device={device})"
         )
-    return found.group
+    own = parent.dup(name="torch")
+    try:
+        if timeout is not None:
+            own.timeout = timeout
+        if device is not None:
+            own.connect()
+        return ProcessGroup(own, own.dup(name="torch/checkpoints"))
+    except BaseException:
+        own.close()
+        raise
+
+
+def _start_world(arguments: dict[str, Any]) -> Group:
+    """For torch's own `init_process_group`, with these arguments."""
+    return init(device=_gpu_index(arguments.get("device_id")))
 
 
 def _create(request: Any, options: object) -> ProcessGroup:
     """torch calls this on the members of each new process group."""
-    ranks = request.global_ranks_in_group
-    if not ranks and isinstance(options, Group):
-        return ProcessGroup(options)
-    group = group_of().subgroup(ranks, name=f"torch/{request.group_id}")
-    assert group is not None
     # torch fills in its default, which would hide the world's.
-    if request.timeout != dist.default_pg_timeout:
-        group.timeout = request.timeout.total_seconds()
-    return ProcessGroup(group)
-
-
-class _NoStore(dist.Store):  # type: ignore[misc]
-    """torch insists on a store. One that is local to this rank would make its users hang."""
-
-    def _refuse(self, *_: object) -> None:
-        raise RuntimeError(
-            "this needs a torch.distributed store, and the mpicoll backend starts none. Pass one: "
-            "mpicoll.torch.init_process_group(store=torch.distributed.FileStore(path))"
+    is_default = request.timeout == dist.default_pg_timeout
+    timeout = None if is_default else request.timeout.total_seconds()
+    if ranks := request.global_ranks_in_group:
+        world = _ours()
+        group = world.group.subgroup(ranks, name=f"torch/{request.group_id}")
+        assert group is not None
+        if timeout is not None:
+            group.timeout = timeout
+        return ProcessGroup(group, world.spare, ranks)
+    if isinstance(options, ProcessGroup):
+        return options
+    arguments = rendezvous.arguments_of_init()
+    parent = _start_world(arguments)
+    if (request.group_rank, request.group_size) != (parent.rank, parent.size):
+        raise ValueError(
+            f"torch was given rank {request.group_rank} of {request.group_size}, but this process "
+            f"is MPI's rank {parent.rank} of {parent.size}. Start the job with mpicoll run -n "
+            f"{request.group_size} SCRIPT, and leave rank and world_size away"
         )
+    return _new_world(parent, timeout, _gpu_index(arguments.get("device_id")))
 
-    set = get = add = wait = check = compare_set = delete_key = num_keys = _refuse
 
-
-# C++ does not keep the Python half of a store alive.
-_NO_STORE = _NoStore()
+dist.Backend.register_backend(BACKEND, _create, extended_api=True, devices=["cpu", "cuda"])
+rendezvous.install(BACKEND, _start_world)

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
 from datetime import timedelta
 from types import SimpleNamespace
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import distributed_c10d as c10d
 
 from mpicoll._engine.call import ANY_SOURCE
 from mpicoll.group import Group
-from mpicoll.torch import moves, reductions
+from mpicoll.torch import futures, moves, reductions
+from mpicoll.torch.compiling import serve_all_gather_out, untraced
+from mpicoll.torch.lane import Lane, this_thread
 from mpicoll.torch.plan import Plan, is_uneven, make
-from mpicoll.torch.work import BackwardOrder, TorchWork, finish
-from mpicoll.work import Work
+from mpicoll.torch.work import TorchWork
 
 BACKEND = "mpicoll"
 
@@ -30,13 +33,25 @@ def _joined(rows: Sequence[Tensors]) -> Tensors:
     return [tensor for row in rows for tensor in row]
 
 
+def _keep_backward_on_this_thread_if_mpi_needs_it() -> None:
+    """Autograd runs the hooks of CUDA tensors, and so DDP's calls, on a thread of its own."""
+    if (mpi := sys.modules.get("mpi4py.MPI")) and mpi.Query_thread() < mpi.THREAD_SERIALIZED:
+        torch.autograd.set_multithreading_enabled(False)
+
+
+@untraced
 class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
-    def __init__(self, group: Group) -> None:
+    def __init__(self, group: Group, spare: Group, ranks: Sequence[int] = ()) -> None:
+        """`spare` is a duplicate of torch's world for `_lane`, and `ranks` a subgroup's in that."""
         super().__init__(group.rank, group.size)
-        self.group = group
+        self.group, self.spare, self._ranks = group, spare, ranks
         self._rank, self._size = group.rank, group.size
         self._name = self._description = ""
-        self._order = BackwardOrder()
+        self._usual_lane = Lane(group)
+        self._checkpoint_lane = None if ranks else Lane(spare)
+        futures.watch()
+        serve_all_gather_out(ProcessGroup)
+        _keep_backward_on_this_thread_if_mpi_needs_it()
 
     def __repr__(self) -> str:
         return f"<mpicoll process group over {self.group!r}>"
@@ -58,6 +73,10 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def setGroupDesc(self, description: str) -> None:
         self._description = description
 
+    @property
+    def _device_types(self) -> list[torch.device]:
+        return [torch.device("cpu"), torch.device("cuda")]
+
     def _get_backend(self, device: object) -> SimpleNamespace:
         """Given a `device_id`, torch asks this whether to connect by splitting a communicator."""
         return SimpleNamespace(
@@ -69,40 +88,29 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     def shutdown(self) -> None:
         self.group.close()
+        if self._checkpoint_lane is not None:
+            self._checkpoint_lane.group.close()
 
     def abort(self) -> None:
         self.group.abort()
+        if self._checkpoint_lane is not None:
+            self._checkpoint_lane.group.abort()
 
-    def _issue(self, outputs: Tensors, opts: Any, *steps: Plan) -> TorchWork:
-        self._order.catch_up()
-        if opts.asyncOp:
-            calls = [(plan, self._call("i", plan)) for plan in steps]
-            if len(calls) > 1:
-                calls[0][1].add_done_callback(self._abort_if_failed)
-            return TorchWork(outputs, calls, self._order)
-        # A small blocking call costs a hundredth of its nonblocking twin.
-        for plan in steps:
-            result = self._call("", plan)
-            if plan.finishers:
-                finish(outputs, [(plan, result)])
-        return TorchWork(outputs)
+    def _lane(self) -> Lane:
+        """`dcp.async_save` makes calls from a thread, in no order with those of the training."""
+        if not this_thread.saves_checkpoints:
+            return self._usual_lane
+        if self._checkpoint_lane is None:
+            group = self.spare.subgroup(self._ranks)
+            assert group is not None
+            self._checkpoint_lane = Lane(group)
+        self._checkpoint_lane.group.timeout = self.group.timeout
+        return self._checkpoint_lane
 
-    def _abort_if_failed(self, first: Work) -> None:
-        """Ranks may have queued different numbers of calls, and later ones would pair wrongly."""
-        if first.exception() is not None:
-            self.group.abort()
-
-    def _call(self, prefix: str, plan: Plan) -> Any:
-        group = self.group
-        method = getattr(group, prefix + plan.method)
-        if not plan.notes:
-            return method(*plan.arguments, **plan.options)
-        label = group.label
-        group.label = ", ".join(filter(None, (label, *plan.notes)))
-        try:
-            return method(*plan.arguments, **plan.options)
-        finally:
-            group.label = label
+    def _issue(
+        self, outputs: Tensors, opts: Any, *steps: Plan, inputs: Sequence[Tensor] = ()
+    ) -> TorchWork:
+        return self._lane().issue(outputs, opts.asyncOp, steps, inputs)
 
     def _issue_each(self, outputs: Tensors, opts: Any, steps: list[Plan]) -> TorchWork:
         """The calls of one operation are numbered, so that none can pair with another's."""
@@ -196,7 +204,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     def gather(self, outputs: list[Tensors], inputs: Tensors, opts: Any = _DEFAULTS) -> TorchWork:
         plan = make("gather", moves.gather, outputs, inputs, opts.rootRank, self._size)
-        return self._issue(_joined(outputs), opts, plan)
+        return self._issue(_joined(outputs), opts, plan, inputs=inputs)
 
     def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any = _DEFAULTS) -> TorchWork:
         plan = make("scatter", moves.scatter, outputs, inputs, opts.rootRank, self._size)
@@ -217,14 +225,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         return self._issue([out], opts, plan)
 
     def barrier(self, opts: Any = _DEFAULTS) -> TorchWork:
-        group, seconds = self.group, opts.timeout.total_seconds()
-        if seconds <= 0:
-            return self._issue([], opts, Plan("barrier"))
-        usual, group.timeout = group.timeout, seconds
-        try:
-            return self._issue([], opts, Plan("barrier"))
-        finally:
-            group.timeout = usual
+        return self._lane().barrier(opts.asyncOp, opts.timeout.total_seconds())
 
     def monitored_barrier(
         self, timeout: timedelta | None = None, wait_all_ranks: bool = False
@@ -238,17 +239,14 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     # Point to point. torch never says that it will wait at once.
 
-    def _message(self, tensors: Tensors, plan: Plan) -> TorchWork:
-        return TorchWork(tensors, [(plan, self._call("i", plan))])
-
     def send(self, tensors: Tensors, dst: int, tag: int = 0) -> TorchWork:
-        return self._message(tensors, moves.send(tensors, dst, tag))
+        return self._lane().message(tensors, moves.send(tensors, dst, tag))
 
     def recv(self, tensors: Tensors, src: int, tag: int = 0) -> TorchWork:
-        return self._message(tensors, moves.recv(tensors, src, tag))
+        return self._lane().message(tensors, moves.recv(tensors, src, tag))
 
     def recv_anysource(self, tensors: Tensors, tag: int = 0) -> TorchWork:
-        return self._message(tensors, moves.recv(tensors, ANY_SOURCE, tag))
+        return self._lane().message(tensors, moves.recv(tensors, ANY_SOURCE, tag))
 
     # Older names, which parts of torch still use.
     _allgather_base = all_gather_single

@@ -18,16 +18,17 @@ from mpicoll.torch.plan import (
     target,
 )
 
+# The Group's op, and whether the inputs are scaled first.
 _OPS = {
-    ReduceOp.SUM: "sum",
-    ReduceOp.AVG: "mean",
-    ReduceOp.PRODUCT: "prod",
-    ReduceOp.MIN: "min",
-    ReduceOp.MAX: "max",
-    ReduceOp.BAND: "and",
-    ReduceOp.BOR: "or",
-    ReduceOp.BXOR: "xor",
-    ReduceOp.PREMUL_SUM: "sum",
+    ReduceOp.SUM: ("sum", False),
+    ReduceOp.AVG: ("mean", False),
+    ReduceOp.PRODUCT: ("prod", False),
+    ReduceOp.MIN: ("min", False),
+    ReduceOp.MAX: ("max", False),
+    ReduceOp.BAND: ("and", False),
+    ReduceOp.BOR: ("or", False),
+    ReduceOp.BXOR: ("xor", False),
+    ReduceOp.PREMUL_SUM: ("sum", True),
 }
 
 
@@ -41,19 +42,19 @@ def _reduction(
 ) -> tuple[str, list[Tensor]]:
     """The Group's op, and the inputs to give it."""
     kind = op.op
-    if kind not in _OPS:
+    if (meaning := _OPS.get(kind)) is None:
         raise ValueError(f"op must be one of {', '.join(known.name for known in _OPS)}")
-    name = _OPS[kind]
+    name, is_scaled = meaning
     if dtype in CARRIERS:
         raise TypeError(f"tensors of {dtype} cannot be reduced. Cast them to a wider dtype")
     if dtype.is_complex and name not in ("sum", "mean"):
         raise ValueError(f"ReduceOp.{kind.name} does not apply to complex tensors. Use SUM or AVG")
     if dtype.is_floating_point or dtype.is_complex:
-        if kind == ReduceOp.PREMUL_SUM:
+        if is_scaled:
             factor = op.__getstate__()[1]  # before torch 2.13 it has no attribute
             scale = factor.detach().reshape(()) if isinstance(factor, Tensor) else factor
             inputs = [tensor.detach() * scale for tensor in inputs]
-    elif kind == ReduceOp.PREMUL_SUM or (name == "mean" and dtype in (torch.bool, torch.uint64)):
+    elif is_scaled or (name == "mean" and dtype in (torch.bool, torch.uint64)):
         raise TypeError(f"ReduceOp.{kind.name} does not apply to {dtype}. Cast to a float first")
     elif name == "sum" and dtype == torch.bool:
         name = "or"

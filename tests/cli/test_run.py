@@ -1,6 +1,7 @@
 """`mpicoll run`, and the command line around it."""
 
 import json
+import shlex
 import signal
 import sys
 
@@ -9,6 +10,7 @@ from jobs import run_python, start_python
 
 import mpicoll
 from mpicoll._cli import main
+from mpicoll._launch.torch_variables import WRAPPER
 
 pytestmark = pytest.mark.each_mpi
 
@@ -95,7 +97,7 @@ def test_dry_run_shows_launcher_arguments_before_the_program(capsys):
     assert main(["run", "-n", "2", *options, "-m", "this"]) == 0
     line = capsys.readouterr().out
     assert " --bind-to 'two words' " in line
-    assert line.endswith(f" -n 2 {sys.executable} -m this\n")
+    assert line.endswith(f" -n 2 {shlex.join(WRAPPER)} {sys.executable} -m this\n")
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import tempfile
 import pytest
 import torch
 import torch.distributed as dist
-from torch_cases import HAS_CUDA, SIZE
+from torch_cases import DOUBLE, HAS_CUDA, SIZE
 
 import mpicoll
 import mpicoll.torch
@@ -33,3 +33,6 @@ def device(request, gloo):
     yield request.param
     assert mpicoll.torch.group_of().label == ""
     assert mpicoll.torch.group_of().allreduce(1) == SIZE
+    if DOUBLE:
+        DOUBLE.assert_clean()
+        DOUBLE.reset()

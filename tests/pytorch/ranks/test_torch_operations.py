@@ -15,6 +15,7 @@ from torch_cases import (
     UNSORTED,
     assert_same,
     needs_peers,
+    skip_on_the_double,
     values,
 )
 
@@ -280,6 +281,7 @@ def test_single_forms_take_stacks_and_work_in_place(device):
 
 @pytest.mark.parametrize("manner", MANNERS)
 def test_sparse_all_reduce(manner, device, gloo):
+    skip_on_the_double(device, "sparse tensors")
     for sparse_dimensions in (1, 2):
         dense = values((4, 3)).relu() * (RANK != 1)  # one rank has no entries
         ours, expected = (dense.to_sparse(sparse_dimensions) for _ in range(2))

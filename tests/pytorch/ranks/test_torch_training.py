@@ -10,7 +10,16 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
-from torch_cases import LAST, RANK, SIZE, assert_same, needs_peers, values
+from torch_cases import (
+    DOUBLE,
+    LAST,
+    RANK,
+    SIZE,
+    assert_same,
+    needs_peers,
+    skip_on_the_double,
+    values,
+)
 
 import mpicoll.torch
 from mpicoll import MismatchError, PeerError
@@ -51,6 +60,8 @@ def ddp(variant, device, group):
         model.register_comm_hook(group, default_hooks.allreduce_hook)
     if variant == "power_sgd":  # its callbacks make calls, and wait for their futures
         state = powerSGD_hook.PowerSGDState(group, start_powerSGD_iter=2)
+        # The double objects to that part, which frees a tensor while another stream reads it.
+        state.use_error_feedback = not DOUBLE
         model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
     with model.join(enable=variant == "join"):
         return train(model, 3 + RANK * (variant == "join"))
@@ -60,6 +71,8 @@ def ddp(variant, device, group):
     "variant", ["plain", "sparse", "unused", "static", "hook", "power_sgd", "join"]
 )
 def test_ddp_trains_as_on_gloo(variant, device, gloo):
+    if variant == "sparse":
+        skip_on_the_double(device, "sparse tensors")
     assert_same(ddp(variant, device, None), ddp(variant, "cpu", gloo), rtol=1e-4, atol=1e-4)
 
 
@@ -92,6 +105,24 @@ def test_calls_from_a_hooks_callbacks_keep_one_order_on_all_ranks(device):
 
 
 @needs_peers
+def test_backward_issues_every_bucket_before_any_peer_has(device):
+    model, world = DistributedDataParallel(Model().to(device), bucket_cap_mb=0.0001), mpicoll.init()
+    train(model, steps=2)  # after which DDP has cut its buckets
+    loss, seen = model(0), []
+
+    def look(_):
+        seen.extend(call.state for call in mpicoll.torch.group_of().history())
+        world.barrier()
+
+    if RANK == 0:
+        model.module.embedding.weight.register_hook(look)  # the last gradient
+    else:
+        world.barrier()
+    loss.backward()
+    assert RANK or seen.count("pending") > 1
+
+
+@needs_peers
 def test_backward_raises_our_error(device):
     group = dist.new_group()
     model = DistributedDataParallel(Model().to(device), process_group=group)
@@ -114,6 +145,8 @@ def test_backward_names_a_rank_that_has_left(device):
 
 
 def test_fully_shard_trains_as_on_gloo(device, gloo):
+    skip_on_the_double(device, "storage that can be resized")
+
     def weights(mesh):
         model = Model(seed=0).to(mesh.device_type)
         fully_shard(model.layers, mesh=mesh)

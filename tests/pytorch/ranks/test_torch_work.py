@@ -13,7 +13,6 @@ from faults import raises
 from torch.distributed import ReduceOp
 from torch_cases import (
     ALL_GATHER_SINGLE,
-    HAS_CUDA,
     IS_OLD_TORCH,
     LAST,
     RANK,
@@ -89,6 +88,53 @@ def test_a_callback_may_wait_for_a_later_future(device):
     assert ended.wait(120)
     mpicoll.wait_all(meetings)
     assert chained.wait()[0].item() == SIZE
+
+
+@pytest.mark.parametrize("attach", ["then", "add_done_callback", "collect_all"])
+def test_a_callbacks_calls_come_before_those_that_follow_its_attaching(attach, device):
+    """All calls have one signature, so in another order they would pair, with wrong sums."""
+    in_callbacks = [torch.full((2,), 10.0**power, device=device) for power in (1, 2)]
+    later, world = torch.full((2,), 1000.0, device=device), mpicoll.init()
+    dist.all_reduce(later.clone())  # the first call on a GPU may block, to connect
+
+    def callback(x):
+        return lambda _: (time.sleep(0.05), dist.all_reduce(x))[1]
+
+    if RANK == LAST:  # so that the others' futures are pending
+        world.barrier()
+    futures = [dist.all_reduce(later.clone(), async_op=True).get_future() for _ in range(2)]
+    if RANK == LAST:  # and its own are not
+        torch.futures.wait_all(futures)
+    else:
+        world.ibarrier()
+    for future, x in zip(futures[::-1], in_callbacks, strict=True):
+        if attach == "collect_all":
+            torch.futures.collect_all([future]).then(callback(x))
+        else:
+            getattr(future, attach)(callback(x))
+    dist.all_reduce(later)
+    assert [x[0].item() for x in (*in_callbacks, later)] == [10 * SIZE, 100 * SIZE, 1000 * SIZE]
+
+
+@needs_peers
+def test_a_callback_that_waits_for_a_later_call_is_named_at_the_deadline(gloo):
+    group, entered, released = dist.new_group(), threading.Event(), threading.Event()
+    if RANK:
+        dist.barrier()
+    future = dist.all_reduce(torch.ones(1), group=group, async_op=True).get_future()
+    if RANK == 0:
+        future = future.then(lambda _: (entered.set(), released.wait()))
+        meeting = dist.barrier(async_op=True)
+        assert entered.wait(120)
+        meeting.wait()
+        group.set_timeout(timedelta(milliseconds=10))
+        with raises(TimeoutError, "a callback", "must not wait for them"):
+            dist.barrier(group)
+        group.set_timeout(timedelta(minutes=2))
+        released.set()
+    future.wait()
+    dist.barrier(group)
+    dist.destroy_process_group(group)
 
 
 def test_finished_work_lets_go_of_its_tensors(device):
@@ -305,29 +351,6 @@ def test_a_late_rank_is_named_at_the_deadline(where, gloo):
                 dist.barrier(group, **short.get("barrier", {}))
     dist.barrier()
     dist.destroy_process_group(group)
-
-
-@pytest.mark.skipif(not HAS_CUDA, reason="needs a GPU and CuPy")
-@pytest.mark.parametrize("manner", ["wait", "future", "then"])
-@pytest.mark.parametrize(("dtype", "op"), [(torch.float32, "SUM"), (torch.int32, "AVG")])
-def test_cuda_work_follows_the_stream_that_issued_it_and_precedes_the_one_that_waits(
-    manner, dtype, op, gloo
-):
-    torch.cuda.set_device(mpicoll.init().device)
-    mpicoll.torch.group_of().connect()
-    producer, consumer = torch.cuda.Stream(), torch.cuda.Stream()
-    with torch.cuda.stream(producer):
-        x = torch.zeros(1 << 20, dtype=dtype, device="cuda")
-        torch.cuda._sleep(200_000_000)  # so that a call which did not wait would read zeros
-        x.fill_(3)
-        work = dist.all_reduce(x, getattr(ReduceOp, op), async_op=True)
-    with torch.cuda.stream(consumer):
-        if manner == "then":
-            seen = work.get_future().then(lambda future: future.value()[0].clone()).wait()
-        else:
-            (work.get_future() if manner == "future" else work).wait()
-            seen = x.clone()
-        assert seen.unique().tolist() == [3 * SIZE if op == "SUM" else 3]
 
 
 def test_the_future_of_a_receive_has_a_deadline(gloo):

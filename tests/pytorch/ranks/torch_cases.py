@@ -1,6 +1,7 @@
 """What the tests of the torch.distributed backend share."""
 
 import importlib.util
+import sys
 
 import pytest
 import torch
@@ -11,6 +12,10 @@ import mpicoll
 RANK, SIZE = mpicoll.init().rank, mpicoll.init().size
 LAST = SIZE - 1
 HAS_CUDA = torch.cuda.is_available() and importlib.util.find_spec("cupy") is not None
+# What tests steer the GPU double with, if the CUDA tensors are its.
+DOUBLE = (
+    importlib.import_module("simulated_gpu.control") if "simulated_cuda" in sys.modules else None
+)
 
 needs_peers = pytest.mark.skipif(SIZE == 1, reason="needs several ranks")
 
@@ -34,6 +39,11 @@ def values(shape, dtype=torch.float32, *, rank=RANK, salt=0):
     if dtype == torch.bool:
         return real > 0
     return (real + 1j * imaginary if dtype.is_complex else real).to(dtype).clone()
+
+
+def skip_on_the_double(device, lacking):
+    if DOUBLE and device == "cuda":
+        pytest.skip(f"the simulated CUDA has no {lacking}")
 
 
 def assert_same(ours, expected, **tolerances):
