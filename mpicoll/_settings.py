@@ -76,9 +76,9 @@ def _switch(name: str) -> bool | None:
     return checked_choice(text, name, ("0", "1")) == "1" if text else None
 
 
-def cuda_aware_mpi() -> bool | None:
-    """What the user says; None to ask MPI."""
-    return _switch("MPICOLL_CUDA_AWARE_MPI")
+def cuda_aware_mpi() -> bool:
+    """Only on request: an MPI that says that it takes device pointers may still crash on them."""
+    return _switch("MPICOLL_CUDA_AWARE_MPI") is True
 
 
 def single_copy() -> bool:

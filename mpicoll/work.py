@@ -14,7 +14,6 @@ from mpicoll._engine import _native, progress
 from mpicoll._engine.call import Kind
 from mpicoll._engine.frameless import frameless
 from mpicoll._faults.any_of import AnyOf
-from mpicoll._gpu.kinds import order_streams_after
 from mpicoll.errors import Withdrawn
 
 if TYPE_CHECKING:
@@ -116,9 +115,7 @@ class Work(_native.Handle, Generic[T]):
     def _order_stream(self) -> None:
         operation = self._operation
         operation.wait(None, True)
-        if (task := operation.task) is not None and not operation.done:
-            for work in task.works:
-                order_streams_after(work)
+        _native.order_streams(operation)
 
     def _keep_quiet(self) -> None:
         """Logs neither that it is late, nor that it failed with nobody waiting."""

@@ -13,7 +13,8 @@ _BYTE = np.dtype(np.uint8)
 class Holder(Protocol):
     """The call that a buffer belongs to: a DeviceWork."""
 
-    stream: int | None
+    @property
+    def stream(self) -> int | None: ...
 
     @property
     def gpu(self) -> Any: ...

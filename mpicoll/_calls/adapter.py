@@ -15,15 +15,16 @@ from mpicoll._calls.autograd import lineage, versions
 from mpicoll._calls.autograd.lineage import Lineage, Route
 from mpicoll._calls.messages import Messenger, misfit
 from mpicoll._calls.plan import Plan
+from mpicoll._engine import _native
 from mpicoll._engine._native import FAULTY, Operation
 from mpicoll._engine.call import ALLTOALL, ANY_SOURCE, BARRIER, POINT_TO_POINT, Call, Kind
 from mpicoll._engine.inner import Program, failing
 from mpicoll._engine.progress import is_interruption
 from mpicoll._faults.group_state import GroupState
-from mpicoll._gpu import order
+from mpicoll._gpu import capture, kinds, order
 from mpicoll._gpu.routing import Router
 from mpicoll._gpu.step import Step
-from mpicoll._gpu.work import DeviceWork, landed
+from mpicoll._gpu.work import DeviceWork
 from mpicoll._trace.history import details_of
 from mpicoll.errors import Refusal, TransportFailure, in_context, name_call
 
@@ -63,14 +64,16 @@ class _Task:
         self.has_begun = self.is_launched = self.is_over = False
 
     def enlist(self, operation: Operation, group: str) -> None:
-        is_timed_from_issue = operation.is_blocking or operation.kind is not Kind.RECV
         for work in self.works:
-            work.call = name_call(str(operation.kind), group)
-            work.timeout = operation.timeout
-            work.started = operation.started if is_timed_from_issue else None
+            work.launch.call = name_call(str(operation.kind), group)
             work.mark_ready()
-            if operation.kind not in POINT_TO_POINT:
-                order.join(work)
+        if self.works and not operation.launches:
+            _native.set_launches(operation, tuple(work.launch for work in self.works))
+
+    def step(self) -> bool:
+        """One turn of its program, under the watchdog if that may enter CUDA."""
+        assert self.program is not None
+        return self.works[0].launch.run(next, self.program) if self.works else next(self.program)
 
     def conclude(self, result: Any) -> Any:
         for work in self.works:
@@ -87,13 +90,6 @@ class _Task:
             self.program.close()
         for work in self.works:
             work.drain()
-
-
-def _landing(works: list[DeviceWork], result: Any, error: Exception | None) -> Program[Any]:
-    yield from landed(works)
-    if error is not None:
-        raise Refusal(error)
-    return result
 
 
 def _true_cause(error: BaseException, handled: BaseException | None) -> BaseException:
@@ -131,6 +127,8 @@ class Adapter:
 
     def _task(self, operation: Operation, call: Call, *, is_traced: bool = True) -> _Task:
         arrays = Arrays(self._router.choice)
+        if operation.launches:
+            arrays.work = kinds.take_over(self._router.choice, operation.launches[0])
         if call.kind in _PLANNERS:
             agreement = self._agreement(operation, arrays)
             plan = _PLANNERS[call.kind](agreement, call)
@@ -139,6 +137,8 @@ class Adapter:
         # Each half has its own, since each is launched when its own peer is ready.
         outgoing = Arrays(self._router.choice)
         plan = self._messenger.plan(operation, call, arrays, outgoing)
+        if any(each.work and each.work.captured_on for each in (arrays, outgoing)):
+            raise capture.needs_host("matching a message")
         return _Task(plan, (arrays, outgoing), self._lineage(call) if is_traced else None)
 
     def _refusal(self, operation: Operation, fault: Exception) -> Plan:
@@ -194,22 +194,31 @@ class Adapter:
             try:
                 return self._poll(operation, task)
             except BaseException as error:
-                if is_interruption(error):
-                    state.crash(error)
-                    raise
-                if isinstance(error, (MemoryError, TransportFailure)):
-                    state.fail_transport(error)
-                else:
-                    state.crash(error)
+                self.fail(error)
             return True
+
+    def fail(self, error: BaseException, /) -> None:
+        """Breaks the group, for a holder of its lock."""
+        if is_interruption(error):
+            self._state.crash(error)
+            raise error
+        if isinstance(error, (MemoryError, TransportFailure)):
+            self._state.fail_transport(error)
+        else:
+            self._state.crash(error)
 
     def _take_over(self, operation: Operation) -> _Task:
         """For a call that the engine has read itself, and then held."""
         call = Call(*operation.call)._replace(src=ANY_SOURCE)
         # Grad mode is the thread's, and only a blocking call is still on its caller's.
         is_traced = operation.is_blocking and bool(operation.met & REQUIRES_GRAD)
+        if operation.launches and not operation.is_blocking:
+            call = call._replace(out=operation.result)  # which lies on the caller's stream
         try:
-            return self._task(operation, call, is_traced=is_traced)
+            task = self._task(operation, call, is_traced=is_traced)
+            if operation.launches and not operation.is_blocking:
+                task.works[0].take_as_marked()
+            return task
         except MemoryError as error:
             if not operation.met & FAULTY or is_interruption(error):
                 raise
@@ -227,19 +236,16 @@ class Adapter:
             task.program = task.plan.program(operation if task.is_plain or operation.met else None)
         result = error = None
         try:
-            has_moved = next(task.program)
+            has_moved = task.step()
             task.has_begun = True
             return has_moved
         except StopIteration as stop:
-            result = stop.value
-            if not task.is_launched:
-                result = task.with_history(result, operation.number)
+            result = task.with_history(stop.value, operation.number)
         except Refusal as refusal:
             error = refusal.error
-        if not task.is_launched and any([work.seal() for work in task.works]):
-            task.program, task.is_launched = _landing(task.works, result, error), True
-            if error is None:
-                operation.launch(result)
+        if any([work.seal() for work in task.works]):
+            task.is_launched = task.is_over = True
+            _native.land(operation, result, error)
         # An aborted peer's kernel passes garbage on. That peer said goodbye first, perhaps since
         # the last look, so this one cannot wait until it is due.
         elif not self._state.breaks_by_departure(operation):

@@ -11,7 +11,7 @@ from mpicoll._engine.inner import Program
 from mpicoll._engine.progress import is_interruption
 from mpicoll._faults.diagnosis import diagnose, report_on
 from mpicoll._faults.members import Roster
-from mpicoll._gpu import order
+from mpicoll._gpu import capture, order
 from mpicoll._gpu.routing import Router
 from mpicoll._gpu.step import Step
 from mpicoll._gpu.transport import Transport
@@ -48,6 +48,7 @@ class Agreement:
         flags, op = step.flags, OP_CODES[step.op] if step.op else 0
         if self.lineage and self.lineage.needs_peers and not self._has_met:
             flags |= REQUIRES_GRAD
+        flags |= capture.flag_of(self.arrays.work)
         self._has_met = True
         if held is not None:
             met = held.met
@@ -55,6 +56,8 @@ class Agreement:
             met = yield from self.inner.meet(self._label_key, self.kind, op, step.root, key, flags)
         if met & REQUIRES_GRAD and not met & FAULTY:
             yield from lineage.compare(self.lineage, self.inner, self.kind, step.root)
+        if met & capture.CAPTURES and not met & FAULTY:
+            yield from capture.compare(self.arrays.work, self.inner, self.context)
         return met
 
     def explain(self, step: Step, fault: Exception | None = None) -> Program[None]:

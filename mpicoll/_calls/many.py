@@ -12,7 +12,7 @@ import numpy as np
 
 from mpicoll._arrays.buffers import Buffer
 from mpicoll._arrays.device_buffer import DeviceBuffer
-from mpicoll._arrays.dtypes import OP_CODES, OPS, Origin, checked_op, digest
+from mpicoll._arrays.dtypes import OP_CODES, OPS, Origin, Spec, checked_op, digest
 from mpicoll._calls import entries, exact, nesting
 from mpicoll._calls.agreement import Agreement
 from mpicoll._calls.batches import Batch
@@ -157,6 +157,11 @@ class _FusedCall:
         on_host = [index for index in order if not sums[index][0]]
         return on_host, bundles_of(listing, on_device, sorts, reduces=reduces)
 
+    def _step(self, index: int, spec: Spec) -> Step:
+        step = Step(self._movement, self._root, spec, self._op, block=spec.nbytes)
+        step.source, step.target = self._batch.sources[index], self._batch.targets[index]
+        return step
+
     def _move_with_devices(self, bundles: list[Bundle]) -> Program[None]:
         """After one meeting, so that the call keeps one turn in the launch order."""
         if not bundles:
@@ -165,13 +170,18 @@ class _FusedCall:
         for bundle in bundles:
             flags |= self._places[bundle.indices[0]]
         transport = yield from self._agreement.confirm(flags)
+        together, packed = [], []
         for indices, spec in bundles:
-            step = Step(self._movement, self._root, spec, self._op, block=spec.nbytes)
-            step.source, step.target = batch.sources[indices[0]], batch.targets[indices[0]]
+            if transport.can_group(step := self._step(indices[0], spec)):
+                together += [self._step(index, batch.specs[index]) for index in indices]
+            else:
+                packed.append((indices, step))
+        yield from transport.move_together(together)
+        for indices, step in packed:
             if len(indices) > 1:
                 is_on_device = self._places[indices[0]] == DEVICE
                 step.target = (
-                    self._bucket[: spec.nbytes] if is_on_device else np.empty(spec.nbytes, np.uint8)
+                    self._bucket[: step.block] if is_on_device else np.empty(step.block, np.uint8)
                 )
                 if self._sends:
                     step.source = step.target

@@ -48,6 +48,8 @@ class Adapter(Protocol):
     ) -> tuple[tuple[Any, ...] | None, int, tuple[Any, ...]]:
         """For a call that the engine cannot read. Sets the task, and returns the call on plain
         arrays or None for a program; its input's origin; and its details for the history."""
+    def fail(self, error: BaseException, /) -> None:
+        """A launch, or the wait for it, has raised. The caller holds the supervisor's lock."""
     def advance(self, operation: Operation, /) -> bool:
         """Polls a held operation. True if it got further."""
     def misfit(
@@ -63,6 +65,60 @@ class Supervisor(Protocol):
         """Raises for a call on a halted engine."""
     def break_for_threads(self) -> None:
         """A collective is being issued while another thread is inside one."""
+
+class Launch:
+    """One call's dealings with a GPU: what it waits for, what it holds, and when it is over."""
+
+    call: str  # for the watchdog's message
+    connection: Any
+    stream: int | None  # where its work went
+    held: list[object]  # until the device has finished
+    # From the GPU's index to each stream that `order_streams` makes wait, or its handle.
+    stream_finders: tuple[Callable[[int], Any], ...]
+    found_stream: Any  # what the first gave, if the engine has described the call
+    is_captured: bool  # by a CUDA graph
+    is_blocking: bool
+    def bind(self, gpu: Any, /) -> None: ...
+    def hold_storage(self, storage: Any, /) -> None:
+        """The call fails if it is resized too early."""
+    def mark_ready(self, stream: int, /) -> None:
+        """`begin` is to wait for what is now queued there."""
+    def join_if_empty(self) -> bool:
+        """The launch order, for a message."""
+    def leave(self) -> None: ...
+    def begin(self, stream: int, /) -> None: ...
+    def collective(
+        self, kind: int, element: int, op: int, root: int, source: int, target: int, block: int, /
+    ) -> None:
+        """Launches one of NCCL's own, even a min or max that drops NaN. 0 stands for no buffer."""
+    def group(self, post: Callable[[], object], /) -> None:
+        """Calls it inside one NCCL group."""
+    def seal(self) -> bool:
+        """All is launched. True if the device has some of it to do."""
+    def is_complete(self) -> bool: ...
+    def run(self, function: Callable[..., _T], /, *arguments: Any) -> _T:
+        """Under the watchdog, with the call's deadline."""
+
+def bind_cuda(exchange_capture_mode: int, launches_in_program_order: bool, /) -> None: ...
+def watched(deed: str, seconds: float, function: Callable[[], _T], /) -> _T: ...
+def await_stuck(rank: int, /) -> None:
+    """Returns once a thread is stuck, having said so. The process then has seconds to live."""
+
+def set_launches(operation: Operation, launches: tuple[Launch, ...], /) -> None:
+    """Once. A collective's is in the launch order from when it is queued until it has launched."""
+
+def is_first_to_launch(launch: Launch | None, /) -> bool: ...
+def waiting_to_launch() -> tuple[int, int]:
+    """The collectives and the messages that are in the launch order."""
+
+def is_nccls_own(kind: int, element: int, op: int, /) -> bool:
+    """Whether one of NCCL's collectives gives the host's values."""
+
+def land(operation: Operation, result: Any, refusal: BaseException | None, /) -> None:
+    """Ends it once the device has. Without a refusal, later collectives may start now."""
+
+def order_streams(operation: Operation, /) -> None:
+    """Makes the current streams of its libraries wait for one that has launched."""
 
 class Tracer(Protocol):
     def begin(self, entry: Entry, /) -> int: ...
@@ -95,6 +151,7 @@ class Operation:
     met: int  # the flags of all ranks, at its last meeting
     lacks_memory: bool
     envelope: tuple[int, bytes] | None  # the sender, and what it says of its GPU array
+    launches: tuple[Launch, ...] | None
     launched: bool
     done: bool
     result: Any
@@ -114,8 +171,6 @@ class Operation:
         """Starts a receive that was deferred. If it `claims`, one that lapsed is wanted again."""
     def add_callback(self, callback: Callable[[], object], /) -> bool:
         """False if it is done already."""
-    def launch(self, result: Any, /) -> None:
-        """Only the device has yet to finish it, so later collectives may start."""
     def end(self, result: Any, error: BaseException | None, /) -> bool:
         """Ends one that is held, or any on a halted engine. Else False."""
     def withdraw(self, error: BaseException, /) -> bool:
@@ -136,6 +191,7 @@ class Engine:
     size: int
     label: str
     timeout: float  # 0 for none
+    connection: Any  # to NCCL. With one, it describes and launches plain GPU calls itself
     spins: int  # polls before a wait gives up the processor
     issued: int
     completed: int  # collectives that ended before it halted

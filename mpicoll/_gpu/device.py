@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import ctypes
 import importlib
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+from mpicoll._engine import _native
+from mpicoll._gpu import order
 from mpicoll.errors import TransportFailure
 
 _LEGACY_STREAM, _PER_THREAD_STREAM = 1, 2
 _NOTHING_TO_DO = nullcontext()
 _NOT_READY = 600  # cudaErrorNotReady
+_CAPTURE_RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
+_MOST_LOADED = 4096  # that are remembered
 
 
 class NoGpu(Exception):
@@ -34,34 +38,73 @@ class Gpu:
 
     def __init__(self, cupy: Any, index: int) -> None:
         self.cupy, self.runtime, self.index = cupy, cupy.cuda.runtime, index
+        # CuPy does not bind it, and has loaded the driver by now.
+        self._exchange_capture_mode = ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode
+        address = ctypes.cast(self._exchange_capture_mode, ctypes.c_void_p).value
+        _native.bind_cuda(address or 0, order.is_shared())
         # All NCCL work runs on one stream, so that it has one order across all groups.
         self.nccl_stream = self.new_stream()
+        self.nccl_handle: int = self.nccl_stream.ptr
+        # launch.c reads these by position. The list is of events, which it takes and gives back.
+        self.for_engine: tuple[Any, ...] = vars(self.runtime), index, [], self.nccl_handle
+        self._kept: list[Any] = []  # those events, and the memory of graphs
+        self._loaded: set[Hashable] = set()
 
     def current(self) -> AbstractContextManager[None]:
         """Makes this the thread's device, for a while."""
-        previous = self.runtime.getDevice()
-        return _NOTHING_TO_DO if previous == self.index else self._switched_from(previous)
+        return _NOTHING_TO_DO if self.runtime.getDevice() == self.index else self._selected()
+
+    def select(self) -> int | None:
+        """Returns the device to go back to. There is none for a thread that has not used CUDA:
+        it only starts on GPU 0, and since CUDA 12 going back would make a context there."""
+        previous = self.runtime.getDevice() if self.cupy.cuda.driver.ctxGetCurrent() else None
+        self.runtime.setDevice(self.index)
+        return previous
 
     @contextmanager
-    def _switched_from(self, previous: int) -> Iterator[None]:
-        self.runtime.setDevice(self.index)
+    def _selected(self) -> Iterator[None]:
+        previous = self.select()
         try:
             yield
         finally:
-            # Our own threads start on GPU 0, and since CUDA 12 going back makes a context there.
-            if not threading.current_thread().name.startswith("mpicoll-"):
+            if previous is not None:
                 self.runtime.setDevice(previous)
+
+    def is_capturing(self, stream: int) -> bool:
+        if not stream:  # which cannot
+            return False
+        with self.current():
+            return bool(self.runtime.streamIsCapturing(stream))
+
+    @contextmanager
+    def _for_graph(self) -> Iterator[None]:
+        """Lets the pool grow during a capture. Every replay uses that memory again, and nothing
+        tells when the graph is gone."""
+        cuda, mode = self.cupy.cuda, ctypes.c_int(_CAPTURE_RELAXED)
+        allocate = cuda.get_allocator()
+
+        def keep(size: int) -> Any:
+            self._kept.append(memory := allocate(size))
+            return memory
+
+        self._exchange_capture_mode(ctypes.byref(mode))
+        try:
+            with cuda.using_allocator(keep):
+                yield
+        finally:
+            self._exchange_capture_mode(ctypes.byref(mode))
 
     @contextmanager
     def on(self, stream: int) -> Iterator[None]:
         """Makes CuPy allocate and compute on this stream, for a while."""
         cuda = self.cupy.cuda
-        with self.current():
+        in_graph = self._for_graph() if self.is_capturing(stream) else _NOTHING_TO_DO
+        with self.current(), in_graph:
             # Not `with stream`, whose end forgets a stream that the caller chose with use().
             previous = cuda.get_current_stream()
             if stream == previous.ptr:
                 chosen = previous
-            elif stream == self.nccl_stream.ptr:
+            elif stream == self.nccl_handle:
                 # CuPy's async allocator frees on this stream only while this object lives.
                 chosen = self.nccl_stream
             elif stream == 0:
@@ -80,6 +123,11 @@ class Gpu:
         with self.current():
             return self.cupy.cuda.Stream(non_blocking=True)
 
+    def new_event(self) -> int:
+        """For the engine, which has made this the thread's device."""
+        self._kept.append(event := self.cupy.cuda.Event(disable_timing=True))
+        return int(event.ptr)
+
     def mark(self, stream: int) -> Any:
         """An event that is done when all that is now queued on the stream is."""
         with self.current():
@@ -94,16 +142,17 @@ class Gpu:
             with self.current():
                 self.runtime.streamWaitEvent(later, event.ptr)
 
-    def is_idle(self, stream: int) -> bool:
-        return self._ask(self.runtime.streamQuery, stream)
-
     def is_done(self, event: Any) -> bool:
         """Not `event.done`, which takes a fault of the device for "not yet", for ever."""
-        return self._ask(self.runtime.eventQuery, event.ptr)
-
-    def _ask(self, query: Callable[[int], int], handle: int) -> bool:
         with self.current():
-            status = query(handle)
+            return self.check_status(self.runtime.eventQuery(event.ptr))
+
+    def is_nccl_idle(self) -> bool:
+        with self.current():
+            return self.check_status(self.runtime.streamQuery(self.nccl_handle))
+
+    def check_status(self, status: int) -> bool:
+        """Of a query: whether the work is done."""
         if status not in (0, _NOT_READY):
             raise TransportFailure(
                 f"CUDA reports error {status} on GPU {self.index}, perhaps from an earlier kernel "
@@ -111,8 +160,13 @@ class Gpu:
             )
         return status == 0
 
-    def is_nccl_idle(self) -> bool:
-        return self.is_idle(self.nccl_stream.ptr)
+    def has_loaded(self, kernels: Hashable) -> bool:
+        return kernels in self._loaded
+
+    def note_loaded(self, kernels: Hashable) -> None:
+        if len(self._loaded) == _MOST_LOADED:
+            self._loaded.clear()
+        self._loaded.add(kernels)
 
 
 def portable_stream(handle: int) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,11 @@ from mpicoll._arrays.device_buffer import DeviceBuffer
 from mpicoll._arrays.dtypes import Element, numpy_dtype
 from mpicoll._arrays.tensors import TORCH as TORCH
 from mpicoll._arrays.tensors import plain_tensor
+from mpicoll._engine._native import Launch
 from mpicoll._gpu.device import DeviceChoice, NoGpu, portable_stream
+from mpicoll._gpu.libraries import CUPY as CUPY
 from mpicoll._gpu.work import DeviceWork
 
-CUPY = "cupy"
 _DLPACK_CUDA = (2, 13)  # device and managed memory
 
 
@@ -51,30 +53,39 @@ def can_make(library: str, choice: DeviceChoice) -> bool:
     return True
 
 
-def current_stream(library: str, work: DeviceWork) -> tuple[Any, int]:
+def _current_stream(library: str, index: int) -> tuple[Any, int]:
     """The library's stream object, and its handle."""
-    gpu = work.gpu
     if library == TORCH:
-        stream = sys.modules[TORCH].cuda.current_stream(gpu.index)
+        stream = sys.modules[TORCH].cuda.current_stream(index)
         return stream, portable_stream(stream.cuda_stream)
-    stream = gpu.cupy.cuda.get_current_stream(gpu.index)
+    stream = sys.modules[CUPY].cuda.get_current_stream(index)
     return stream, portable_stream(stream.ptr)
+
+
+def _current_handle(library: str, index: int) -> int:
+    return _current_stream(library, index)[1]
 
 
 def remember_stream(library: str, work: DeviceWork) -> int:
     """The handle of the stream that was current when the call was made."""
     if library not in work.streams_of:
-        stream, handle = current_stream(library, work)
-        with work.gpu.current():
-            is_capturing = handle and work.gpu.runtime.streamIsCapturing(handle)
-        if is_capturing:
-            raise RuntimeError(
-                "the current stream is capturing a CUDA graph, which could not replay the checks "
-                "across ranks. Make the call outside the capture"
-            )
-        work.streams_of[library] = stream, handle
+        stream, handle = work.streams_of[library] = _current_stream(library, work.gpu.index)
+        work.launch.stream_finders += (partial(_current_handle, library),)
+        if work.captured_on is None and work.gpu.is_capturing(handle):
+            work.captured_on, work.launch.is_captured = handle, True
+            work.held.append(stream)  # which a later wait asks whether it still captures
     remembered: int = work.streams_of[library][1]
     return remembered
+
+
+def take_over(choice: DeviceChoice, launch: Launch) -> DeviceWork:
+    """For a call that the engine has described, perhaps on another thread."""
+    work, found = DeviceWork(choice, launch), launch.found_stream
+    if isinstance(found, int):
+        work.streams_of[TORCH] = None, portable_stream(found)
+    else:
+        work.streams_of[CUPY] = found, portable_stream(found.ptr)
+    return work
 
 
 def describe(
@@ -108,6 +119,8 @@ def describe(
         )
     work.held.append(value)
     work.depend_on(stream)
+    if writes:
+        work.expect_assignment(buffer)
     return buffer
 
 
@@ -115,6 +128,8 @@ def _describe_tensor(
     tensor: Any, name: str, work: DeviceWork, stream: int, writes: bool
 ) -> tuple[Any, DeviceBuffer, int]:
     tensor, dtype = plain_tensor(tensor, name, writes=writes)
+    if tensor.numel():
+        work.launch.hold_storage(tensor.untyped_storage())
     strides = None if tensor.is_contiguous() else tuple(s * dtype.itemsize for s in tensor.stride())
     buffer = DeviceBuffer(work, stream, tensor.data_ptr(), tuple(tensor.shape), dtype, strides)
     return tensor, buffer, tensor.device.index
@@ -134,7 +149,7 @@ def _describe_interface(
     buffer.writeable = not is_read_only
     if interface.get("stream") is not None:
         producer = portable_stream(interface["stream"])
-        work.foreign_streams.add(producer)
+        work.launch.stream_finders += (lambda _: producer,)
         gpu.order(producer, stream)
     return buffer, gpu.runtime.pointerGetAttributes(pointer).device if buffer.nbytes else gpu.index
 
@@ -158,10 +173,3 @@ def allocate(
     work.held.append(result)
     work.depend_on(stream)
     return result, DeviceBuffer(work, stream, pointer, shape, element.dtype)
-
-
-def order_streams_after(work: DeviceWork) -> None:
-    """Makes the streams that are current now, in the libraries of the call, wait for it."""
-    if work.stream is not None:
-        current = {current_stream(library, work)[1] for library in work.streams_of}
-        work.precede(current | work.foreign_streams)

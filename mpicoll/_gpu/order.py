@@ -1,39 +1,41 @@
-"""The one order in which this process launches NCCL work, across all of its groups.
-
-NCCL kernels wait for their peers, so two ranks that launched in different orders would deadlock. A
-collective joins this queue when it is issued, and meets its peers only once it is at the head.
-"""
+"""The order in which this process launches NCCL work, which launch_order.c keeps and explains."""
 
 from __future__ import annotations
 
-from threading import Lock
+import os
+from functools import cache
+from typing import Protocol
 
-# A dict as an ordered set. The value says whether the entry is a point-to-point transfer.
-queue: dict[object, bool] = {}
-_lock = Lock()
-
-
-def join(entry: object) -> None:
-    with _lock:
-        queue[entry] = False
+from mpicoll._engine import _native
 
 
-def join_if_empty(entry: object) -> bool:
-    """For a point-to-point transfer."""
-    with _lock:
-        if queue:
-            return False
-        queue[entry] = True
-        return True
+class Entry(Protocol):
+    launch: _native.Launch
 
 
-def leave(entry: object) -> None:
-    queue.pop(entry, None)
+def join_if_empty(entry: Entry) -> bool:
+    """For a point-to-point transfer. A collective joins as the engine queues it."""
+    return entry.launch.join_if_empty()
 
 
-def is_first(entry: object) -> bool:
-    return next(iter(queue.copy()), entry) is entry
+def leave(entry: Entry | None) -> None:
+    if entry is not None:
+        entry.launch.leave()
+
+
+def is_first(entry: Entry | None) -> bool:
+    return _native.is_first_to_launch(None if entry is None else entry.launch)
 
 
 def has_collectives() -> bool:
-    return not all(queue.copy().values())
+    return _native.waiting_to_launch()[0] > 0
+
+
+def is_empty() -> bool:
+    return not any(_native.waiting_to_launch())
+
+
+@cache
+def is_shared() -> bool:
+    """Whether NCCL orders all libraries' kernels by their launches, which then must not be late."""
+    return os.environ.get("NCCL_LAUNCH_ORDER_IMPLICIT", "0") not in ("", "0")

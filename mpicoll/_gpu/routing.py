@@ -4,17 +4,18 @@ from __future__ import annotations
 
 from typing import Any
 
+from mpicoll import _settings as settings
 from mpicoll._engine._native import DEVICE, HOST, IN_PLACE
+from mpicoll._engine.call import ALLTOALL, Kind
 from mpicoll._engine.inner import Inner, Program
-from mpicoll._gpu import order
-from mpicoll._gpu.awareness import is_cuda_aware
+from mpicoll._gpu import capture, order
 from mpicoll._gpu.device import DeviceChoice
 from mpicoll._gpu.nccl.connection import Connection, Party, connect
 from mpicoll._gpu.nccl.transport import NcclTransport
 from mpicoll._gpu.staged import StagedTransport
 from mpicoll._gpu.transport import Transport
-from mpicoll._gpu.work import DeviceWork
-from mpicoll.errors import CollectiveError, Refusal, Unavailable, warn_once
+from mpicoll._gpu.work import DeviceWork, drain
+from mpicoll.errors import CollectiveError, Refusal, Unavailable, name_call, warn_once
 
 
 class Router:
@@ -29,7 +30,7 @@ class Router:
         world_ranks: tuple[int, ...],
     ) -> None:
         self._world_ranks = world_ranks
-        self.inner, self.choice = inner, choice
+        self.inner, self.choice, self._engine = inner, choice, inner._engine
         self.connection: Connection | None = None
         self.has_tried = False
         self._group, self._policy = group, policy
@@ -41,13 +42,24 @@ class Router:
         self, work: DeviceWork | None, on_device: bool, met: int
     ) -> Program[Transport]:
         """`met` has the flags of all ranks. It is this call's turn, if it has GPU arrays here."""
-        if met & (HOST | DEVICE) == DEVICE:
+        is_all_on_gpus = met & (HOST | DEVICE) == DEVICE
+        if capture.flag_of(work):  # then on every rank
+            self._check_capture(is_all_on_gpus)
+        if is_all_on_gpus:
             yield from self.connect()
             if self.connection is not None and work is not None:
                 any_in_place = bool(met & IN_PLACE)
                 return NcclTransport(self.inner, self.connection, work, any_in_place=any_in_place)
         order.leave(work)
         return self.staged(work if on_device else None)
+
+    def _check_capture(self, is_all_on_gpus: bool) -> None:
+        if not is_all_on_gpus:
+            raise Refusal(capture.needs_host("a call with a host array on some rank"))
+        if not self.has_tried and self._policy != "mpi":
+            raise Refusal(capture.needs_host("starting NCCL", "Call group.connect() before it"))
+        if self.connection is None:
+            raise Refusal(capture.needs_host(f"group {self._group!r} has no NCCL, and so"))
 
     def staged(self, work: DeviceWork | None) -> StagedTransport:
         return StagedTransport(self.inner, work, cuda_aware=self._cuda_aware)
@@ -56,10 +68,15 @@ class Router:
         if not self.has_tried:
             inner = self.inner
             allgather = inner.allgather_objects
-            self._cuda_aware = inner.size > 1 and all((yield from allgather(is_cuda_aware())))
+            is_asked = settings.cuda_aware_mpi()
+            self._cuda_aware = inner.size > 1 and all((yield from allgather(is_asked)))
             if self._policy != "mpi":
                 party = Party(list(range(inner.size)), inner.rank, allgather)
                 self.connection = yield from self._connect(party)
+            if self.connection is not None:
+                kinds = [kind for kind in Kind if kind <= ALLTOALL]
+                self.connection.call_names = [name_call(str(k), self._group) for k in kinds]
+                self._engine.connection = self.connection
             self.has_tried = True
         if self._policy == "nccl" and self.connection is None and self._problem is not None:
             message = f'group {self._group!r}: transport "nccl" is unavailable: {self._problem}.'
@@ -122,6 +139,9 @@ class Router:
     def _take_turn(self, work: DeviceWork) -> Program[bool]:
         if self._policy == "mpi" or (self.has_tried and self.connection is None):
             return False
+        # Its launch would come at a time of its own among other libraries'.
+        if order.is_shared() and not work.launch.is_blocking:
+            return False
         gpu = work.gpu
         # A collective that has yet to meet may be waiting for this very message.
         while not order.has_collectives():
@@ -136,3 +156,7 @@ class Router:
         for connection in (self.connection, *self._pairs.values()):
             if connection is not None:
                 connection.abort()
+        # Those that Python runs are drained with their tasks.
+        for operation in self._engine.pending() if self.connection else ():
+            for launch in (operation.task is None and operation.launches) or ():
+                drain(launch)

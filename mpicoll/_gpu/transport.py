@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
 from mpicoll._arrays.buffers import Buffer
 from mpicoll._engine.inner import Messages, Program
@@ -39,3 +40,12 @@ class Transport(ABC):
     @abstractmethod
     def move(self, step: Step) -> Program[None]:
         """Carries out the step's movement."""
+
+    def can_group(self, step: Step) -> bool:
+        """Whether `move_together` does better for such steps than packing them would."""
+        return False
+
+    def move_together(self, steps: Sequence[Step]) -> Program[None]:
+        """For steps of which none reads what another writes."""
+        for step in steps:
+            yield from self.move(step)

@@ -123,6 +123,23 @@ def test_an_nccl_error_breaks_the_group_and_names_its_rank(action, where):
     )
 
 
+@pytest.mark.parametrize(("action", "status"), [("fail", 7), ("async", 8)])
+def test_a_status_that_cupy_has_no_name_for_is_nccls_failure_too(action, status):
+    check(
+        """
+        action, status = sys.argv[1], int(sys.argv[2])
+        name = {7: "NCCL_IN_PROGRESS", 8: "NCCL_ERROR_TIMEOUT"}[status]
+        for _, call in each_path({name: CALLS[name] for name in ("blocking", "grouped")}):
+            double.inject("transfer", action, status=status, rank=1)
+            with raises(GroupClosedError if rank == 1 else PeerError, name, ranks=[1]):
+                call()
+        """,
+        action,
+        status,
+        ranks=2,
+    )
+
+
 @pytest.mark.parametrize("connected", [True, False])
 def test_an_error_inside_an_nccl_group_closes_it(connected):
     """Until their first exchange, the peers wait for rank 1 on the host, inside NCCL."""
@@ -289,6 +306,111 @@ def test_a_rank_stuck_inside_nccl_ends_the_job(path, stuck, call):
     assert job.returncode != 0, job
     assert f"{call} on group 'world': rank 1 of the job is stuck inside NCCL" in job.stderr, job
     assert job.orphans == (), job
+
+
+def test_a_rank_stuck_inside_cuda_with_the_gil_ends_the_job():
+    """CuPy's eventQuery keeps it, and may wait for a lock that the load of a kernel holds."""
+    source = """
+        import ctypes
+
+        for _, call in each_path({"blocking": CALLS["blocking"]}):
+            if rank == 1:
+                world.timeout = 1
+                cupy.cuda.runtime.eventQuery = lambda _: ctypes.PyDLL(None).sleep(600)
+            call()
+            hang()
+        """
+    job = faults.run(PRELUDE + textwrap.dedent(source), ranks=2, env=over_the_double())
+    assert job.returncode != 0, job
+    assert "allreduce on group 'world': rank 1 of the job is stuck inside" in job.stderr, job
+    assert job.orphans == (), job
+
+
+def test_ctrl_c_at_any_line_leaves_the_launch_order_and_nccl_free():
+    """As in a notebook, which keeps the traceback, and goes on with another group."""
+    check(
+        """
+        from mpicoll._gpu import order
+
+        package, kept = os.path.dirname(mpicoll.__file__), []
+        where = tuple(os.path.join(package, part) for part in ("_gpu", "_calls/adapter"))
+
+        def strike_at(countdown):
+            def trace(frame, event, _):
+                nonlocal countdown
+                if not frame.f_code.co_filename.startswith(where):
+                    return None
+                if event == "call" or frame.f_code.co_name in ("enlist", "adapt", "post_all"):
+                    if (countdown := countdown - 1) == 0:
+                        raise KeyboardInterrupt
+                return trace
+            sys.settrace(trace)
+
+        x = cupy.zeros((1, 6), "f4") + 1
+        for call in (lambda g: g.iallreduce(x[:, ::2]).wait(), lambda g: g.allreduce_many([x])):
+            for countdown in range(1, 1000):
+                group = mpicoll.from_mpi(MPI.COMM_SELF, transport="nccl", timeout=20)
+                strike_at(countdown)
+                try:
+                    call(group)
+                    break
+                except KeyboardInterrupt as error:
+                    kept.append(error)
+                finally:
+                    sys.settrace(None)
+                    group.close()
+                assert order.is_empty() and not double.violations()
+            assert 20 < countdown < 999
+        """,
+        ranks=1,
+        env=NO_THREADS,
+    )
+
+
+def test_a_job_exits_while_a_graph_holds_its_communicator():
+    job = check(
+        """
+        world = mpicoll.init(transport="nccl")
+        x = cupy.zeros(5, "f4") + 1
+        stream.begin_capture()
+        world.allreduce(x, out=x)
+        graph = stream.end_capture()
+        graph.launch()
+        assert x.get()[0] == 2
+        """,
+        ranks=2,
+    )
+    assert (job.stderr, job.orphans) == ("", ()), job
+
+
+def test_with_nccls_implicit_order_calls_launch_where_the_program_makes_them():
+    """Rank 0 is early, so its launch would else come after that of the other library."""
+    check(
+        """
+        from cupy.cuda import nccl
+
+        world = mpicoll.init(transport="nccl")
+        other = nccl.NcclCommunicator(
+            size, world.broadcast_object(None if rank else nccl.get_unique_id()), rank
+        )
+        x, y = cupy.zeros(5, "f4") + 1, cupy.zeros(5, "f4") + 1
+        theirs = y.data.ptr, y.data.ptr, 5, nccl.NCCL_FLOAT32, nccl.NCCL_SUM, stream.ptr
+        other.allReduce(*theirs)
+        stream.synchronize()
+        double.reset()
+        time.sleep(0.3 * rank)
+        work = world.iallreduce(x)
+        other.allReduce(*theirs)
+        assert (work.wait().get()[0], y.get()[0]) == (2, 4)
+        assert [each.comm == other.comm for each in launches()] == [False, True]
+        double.reset()
+        works = [world.isend(x, 1 - rank), world.irecv(1 - rank)]
+        assert mpicoll.wait_all(works)[1].get()[0] == 1 and launches() == []
+        other.abort()
+        """,
+        ranks=2,
+        env={"NCCL_LAUNCH_ORDER_IMPLICIT": "1"},
+    )
 
 
 @pytest.mark.parametrize("ranks", faults.ONE_NODE_AND_TWO, ids=str)

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.wide
 TRANSPORT_TEST = "test_the_transport_is_the_one_asked_for"
 ROUTE_TEST = "test_the_suites_arrays_take_the_expected_route"
 
-GPU_ONLY = "test_streams or (test_routes and not chunk_boundaries)"
+GPU_ONLY = "test_streams or test_launches or test_graphs or (test_routes and not chunk_boundaries)"
 LIGHT = f"{GPU_ONLY} or test_drawn_scenarios or test_messages"
 
 

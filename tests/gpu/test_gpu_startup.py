@@ -74,6 +74,24 @@ def test_an_asked_for_gpu_is_taken_and_subgroups_keep_it():
     )
 
 
+def test_no_context_is_made_on_another_gpu():
+    check(
+        """
+        world = mpicoll.init(transport="nccl")  # before the program has picked its GPU
+        x = cupy.zeros(5, "f4") + 1 if rank == 0 else None
+        assert world.broadcast(x).device.id == rank
+        assert double.contexts() == {rank}
+        # A device that the program has used stays its current one.
+        x = cupy.zeros(5, "f4")
+        cupy.cuda.Device(7).use()
+        for op in ("sum", "max"):
+            assert world.allreduce(x, op=op).device.id == rank
+            assert cupy.cuda.runtime.getDevice() == 7
+        """,
+        ranks=2,
+    )
+
+
 @pytest.mark.parametrize("ranks", [2, (1, 1)], ids=str)
 def test_a_host_program_never_touches_cuda(ranks):
     check(

@@ -14,7 +14,7 @@ RANKS = 3
 SOURCE = """
 import cupy
 
-when, call, seconds = sys.argv[1:]
+when, call = sys.argv[1:]
 if cupy.cuda.runtime.getDeviceCount() < 3:
     # NCCL lets ranks share a GPU if it takes them for separate hosts.
     os.environ |= {"NCCL_HOSTID": f"host-{os.getpid()}", "NCCL_NET": "Socket"}
@@ -25,6 +25,8 @@ assert (world.allreduce(x).get() == 3).all()
 start = {
     "sum": lambda: world.iallreduce(x),
     "max": lambda: world.iallreduce(x, op="max"),
+    "scan": lambda: world.iscan(x),
+    "strided": lambda: world.iallreduce(x[:, 1].copy(), out=x[:, 0]),
     "alltoall": lambda: world.ialltoall(x),
 }[call]
 announce("ready", world.rank)
@@ -44,7 +46,7 @@ if world.rank == 1:
     die()
 
 wait_for("entered")
-usual, world.timeout = world.timeout, float(seconds)
+usual, world.timeout = world.timeout, 60
 with raises(PeerError, ranks=[1]):
     announce("calling", world.rank)
     work = start()
@@ -54,18 +56,16 @@ with raises(PeerError, ranks=[1]):
 
 world.timeout = usual
 group = world.shrink()
-assert (group.allreduce(x).get() == 2).all()
+assert (group.allreduce(cupy.zeros(5, "f4") + 1).get() == 2).all()
 assert (group.world_ranks, group.gpu_transport) == ((0, 2), "nccl")
 print("<survived>")
 """
 
 
-def run(when, call, *, deadline=60):
-    env = {} if os.environ.get("TEST_OWN_GPU") else over_the_double()
+def run(when, call):
+    env = {} if os.environ.get("TEST_OWN_GPU") else over_the_double(lazy_loading=1)
     env["MPI4PY_RC_THREAD_LEVEL"] = "single"
-    return faults.run(
-        SOURCE, when, call, str(deadline), ranks=RANKS, env=env, resilient=True, timeout=90
-    )
+    return faults.run(SOURCE, when, call, ranks=RANKS, env=env, resilient=True, timeout=90)
 
 
 def assert_survived(job):
@@ -77,14 +77,12 @@ def test_the_survivors_name_the_dead_and_go_on_over_nccl(when):
     assert_survived(run(when, "sum"))
 
 
-def test_a_death_during_a_first_use_of_cupys_kernels():
-    """A float max runs them behind NCCL's, and loading one waits for the kernels that run."""
-    assert_survived(run("during the launch", "max"))
+@pytest.mark.parametrize("call", ["max", "scan", "strided"])
+def test_a_death_during_a_first_use_of_cupys_kernels(call):
+    """These run them behind NCCL's, and loading one waits for the kernels that run."""
+    assert_survived(run("during the launch", call))
 
 
-def test_a_death_while_nccl_connects_a_pair():
-    """NCCL connects inside the first call that needs to, and cannot be interrupted there."""
-    job = run("during the launch", "alltoall", deadline=8)
-    if job.returncode != 0 and "is stuck inside NCCL past the deadline" in job.stderr:
-        pytest.xfail("the job ends at the deadline, though it is resilient")
-    assert_survived(job)
+def test_a_death_in_a_first_exchange_between_pairs():
+    """NCCL would connect them inside that call, where it cannot be interrupted."""
+    assert_survived(run("during the launch", "alltoall"))

@@ -90,7 +90,7 @@ def test_a_fault_of_the_device_fails_the_call_at_once(
         group.allreduce(x) if blocking else group.iallreduce(x).wait()
     assert not isinstance(caught.value, mpicoll.CollectiveTimeout)
     assert not group._engine.pending()
-    assert not order.queue
+    assert order.is_empty()
 
 
 @needs_double

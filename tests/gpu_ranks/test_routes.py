@@ -1,5 +1,7 @@
 """What each call asks of NCCL and of the GPU's memory, as the double records it."""
 
+import ctypes
+
 import cupy
 import numpy as np
 import pytest
@@ -71,6 +73,22 @@ def test_the_root_receives_straight_into_out_in_one_group(world, call):
 
 
 @needs_nccl
+@pytest.mark.parametrize(
+    ("call", "method"), [("allreduce_many", "allReduce"), ("broadcast_many", "broadcast")]
+)
+def test_a_fused_call_is_one_group_with_no_copies(world, call, method):
+    xs = [late(world.rank + 1, length) for length in (3, 5, 40_000)] + [cupy.zeros(2, "i8") + 1]
+    calls, counters = recorded(world, lambda: getattr(world, call)(xs, out=xs))
+    assert [(each.name, each.depth, each.group) for each in calls] == [
+        (method, 1, calls[0].group)
+    ] * len(xs)
+    assert {each.arguments["recvbuf"] for each in calls} == {x.data.ptr for x in xs}
+    assert counters["device_to_device_copies"] == counters["kernels"] == 0
+    expected = sum(range(world.size + 1)) if method == "allReduce" else 1
+    assert all((fetch(x) == expected).all() for x in xs[:3])
+
+
+@needs_nccl
 @pytest.mark.parametrize("connected", [True, False])
 def test_a_ring_carries_its_payload_over_nccl(world, connected):
     with mpicoll.from_mpi(world.mpi_comm) as group:
@@ -114,8 +132,8 @@ def test_the_fallback_fetches_a_chunk_while_the_one_before_travels(world, monkey
     assert fetches_queued == [2, 3, 4, 4]
 
 
-@pytest.mark.parametrize("everywhere", [True, False])
-def test_device_pointers_go_to_mpi_only_if_every_rank_says_so(world, monkeypatch, everywhere):
+@pytest.mark.parametrize("asked", ["everywhere", "on some ranks", "nowhere"])
+def test_device_pointers_go_to_mpi_only_if_every_rank_asks(world, monkeypatch, asked):
     """This MPI would crash on them, so it gets the memory that the double hides behind each."""
     handed = []
 
@@ -123,7 +141,17 @@ def test_device_pointers_go_to_mpi_only_if_every_rank_says_so(world, monkeypatch
         handed.append(pointer)
         return double.bytes_behind(pointer, length)
 
-    monkeypatch.setenv("MPICOLL_CUDA_AWARE_MPI", "1" if everywhere or world.rank else "0")
+    class Boastful(ctypes.CDLL):
+        """As an MPI that says that it takes them."""
+
+        MPIX_Query_cuda_support = staticmethod(lambda: 1)
+        MPIX_GPU_query_support = staticmethod(lambda _, flag: setattr(flag._obj, "value", 1))
+
+    everywhere = asked == "everywhere"
+    monkeypatch.setattr(ctypes, "CDLL", Boastful)
+    monkeypatch.delenv("MPICOLL_CUDA_AWARE_MPI", raising=False)
+    if everywhere or (asked == "on some ranks" and world.rank):
+        monkeypatch.setenv("MPICOLL_CUDA_AWARE_MPI", "1")
     monkeypatch.setattr(staged, "_at_address", fromaddress)
     with mpicoll.from_mpi(world.mpi_comm, transport="mpi") as group:
         x = late(group.rank)

@@ -15,16 +15,29 @@ import mpicoll
 pytestmark = pytest.mark.mpi
 
 
+class ByInterface:
+    def __init__(self, array, **changes):
+        self.array = array
+        self.__cuda_array_interface__ = array.__cuda_array_interface__ | changes
+
+
+# The engine reads CuPy's own arrays, and Python adapts any other.
+each_reader = pytest.mark.parametrize(
+    "wrap", [lambda x: x, lambda x: ByInterface(x, stream=None)], ids=["plain", "adapted"]
+)
+
+
 def test_the_transport_is_the_one_asked_for(world):
     world.connect()
     assert world.gpu_transport == ("nccl" if USES_NCCL else "mpi")
     assert world.device == cupy.cuda.runtime.getDevice()
 
 
+@each_reader
 @pytest.mark.parametrize("blocking", [True, False])
-def test_a_call_follows_the_callers_stream_and_ends_with_the_device(world, blocking):
+def test_a_call_follows_the_callers_stream_and_ends_with_the_device(world, blocking, wrap):
     for turn in range(3):
-        x, out = late(world.rank + turn), cupy.empty(1000, "f4")
+        x, out = wrap(late(world.rank + turn)), cupy.empty(1000, "f4")
         if blocking:
             world.allreduce(x, out=out)
         else:
@@ -70,9 +83,10 @@ def test_wait_stream_on_host_arrays_and_on_errors_is_wait(world):
         world.ireduce(late(1), root=-1).wait_stream()
 
 
-def test_buffers_are_held_until_the_device_has_finished(world):
+@each_reader
+def test_buffers_are_held_until_the_device_has_finished(world, wrap):
     out = cupy.empty(1000, "f4")
-    work = world.iallreduce(late(world.rank + 1), out=out)
+    work = world.iallreduce(wrap(late(world.rank + 1)), out=out)
     gc.collect()
     # These would take the input's memory from the pool, had it been freed.
     others = [late(-1) for _ in range(4)]
@@ -120,24 +134,6 @@ def test_a_message_is_not_held_up_by_a_collective_that_waits_for_it(world):
     elif world.rank == 1:
         assert fetch(world.recv(0))[0] == 5
     assert fetch((early or world.iallreduce(late(1))).wait())[0] == world.size
-
-
-def test_graph_capture_is_refused(world):
-    x, stream = late(1), cupy.cuda.get_current_stream()
-    for _ in range(2):
-        world.allreduce(x, op="sum", out=x)
-    stream.begin_capture()
-    try:
-        with pytest.raises(RuntimeError, match="CUDA graph"):
-            world.allreduce(x, op="sum", out=x)
-    finally:
-        stream.end_capture()
-
-
-class ByInterface:
-    def __init__(self, array, **changes):
-        self.array = array
-        self.__cuda_array_interface__ = array.__cuda_array_interface__ | changes
 
 
 def by_dlpack(array):
@@ -189,7 +185,7 @@ def test_a_cpu_tensor_stays_on_the_host_and_out_of_the_launch_order(world):
 
     x = torch.from_numpy(np.arange(3.0))
     work = world.iallreduce(x)
-    assert not getattr(work._operation.task, "works", None)
+    assert not work._operation.launches
     assert (
         kind_of(work.wait()) == kind_of(world.broadcast(None if world.rank else x)) == "torch-cpu"
     )

@@ -236,7 +236,7 @@ def test_the_gpu_is_left_alone(world):
     if world.rank == 0:  # the others cannot finish before it calls, so it looks while they wait
         world.mpi_comm.Barrier()
     works = [world.iallreduce(x), world.ibroadcast(x), world.iallgatherv(x)]
-    queued = dict(order.queue)
+    queued = not order.is_empty()
     if world.rank:
         world.mpi_comm.Barrier()
     mpicoll.wait_all(works)

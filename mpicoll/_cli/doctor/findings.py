@@ -161,7 +161,9 @@ def of_gpus(gpus: list[Facts], transport: Facts | None) -> Iterator[Finding]:
         yield Finding("GPUs", OK, _variants(taken))
 
     is_aware = all(gpu["cuda_aware_mpi"] for gpu in gpus)
-    awareness = "yes" if is_aware else "no; without NCCL, GPU arrays are copied through the host"
+    awareness = (
+        "asked for" if is_aware else "off; without NCCL, GPU arrays are copied through the host"
+    )
     yield Finding("CUDA-aware MPI", OK, awareness)
     if transport:
         yield _transport("GPU arrays", "CuPy arrays and CUDA tensors", transport, PROBLEM)

@@ -110,13 +110,12 @@ def _host_facts(world: mpicoll.Group) -> dict[str, Any]:
 
 
 def _gpu_facts(world: mpicoll.Group) -> dict[str, Any]:
-    from mpicoll._gpu.awareness import is_cuda_aware
     from mpicoll._gpu.device import DeviceChoice, NoGpu
 
     facts: dict[str, Any] = {
         "has_driver": bool(glob.glob("/dev/nvidia[0-9]*")),
         "has_cupy": importlib.util.find_spec("cupy") is not None,
-        "cuda_aware_mpi": is_cuda_aware(),
+        "cuda_aware_mpi": settings.cuda_aware_mpi(),
         **dict.fromkeys(("cupy", "nccl", "visible", "device", "obstacle")),
     }
     try:

@@ -84,6 +84,7 @@ typedef struct Engine {
     int64_t probed_at; /* when Python last looked after it for a probe that polls */
     uint64_t label_key, serial;
     PyObject *label, *adapter, *supervisor, *tracer, *interruption;
+    PyObject *connection; /* to NCCL, once the group has one */
     struct record journal[JOURNAL_LENGTH];
 } Engine;
 
@@ -120,6 +121,7 @@ typedef struct Operation {
     PyObject *scratch; /* stands in for a strided `out` */
     PyObject *references[INLINE_REFERENCES], *more_references;
     PyObject *task, *trace_id, *callbacks;
+    PyObject *launches;  /* a tuple: its dealings with a GPU */
     PyObject *receive;   /* the inner operation by which its task receives */
     PyObject *old_dtype; /* of the call whose record it took over */
     PyObject *result, *error, *envelope, *excused;
@@ -141,7 +143,8 @@ extern struct progress progress;
 #define HOOKS(X)                                                                                 \
     X(any_source) X(op_names) X(dumps) X(loads) X(element_info) X(dtype_of) X(as_tensor) X(quote)  \
     X(is_interruption) X(log_unseen) X(held) X(advance) X(due_callbacks) X(run_callbacks)        \
-    X(kinds) X(work_type) X(waiting) X(withdrawn) X(any_tag) X(status_type) X(status_of_gpu)
+    X(kinds) X(work_type) X(waiting) X(withdrawn) X(any_tag) X(status_type) X(status_of_gpu)       \
+    X(gpu_libraries) X(learn_library)
 #define DECLARE(name) PyObject *name;
 extern struct hooks {
     HOOKS(DECLARE)
@@ -216,6 +219,19 @@ void note_magnitude(Operation *, const char *int64s, size_t bytes);
 bool describe_probe(Operation *, const struct call *);
 int wait_for_probe(Operation *);
 PyObject *probe_result(Operation *);
+
+/* The files of gpu.h. */
+bool gpu_init(PyObject *module);
+/* As `describe`, for a fixed collective on plain GPU arrays, whose op and root have been read. */
+bool describe_launch(Operation *, struct array *shown);
+void launches_enlist(Operation *); /* as it is queued */
+/* Whether even a nonblocking call has to launch before it returns. */
+bool launches_are_prompt(const Operation *);
+/* For one that the engine holds. False if it is Python's. */
+bool launches_take(Operation *);
+int launches_advance(void); /* 1 if any got further; -1 on an error */
+bool launches_order_streams(Operation *);
+void launches_conclude(Operation *);
 
 /* results.c: a new reference, or NULL with an error. */
 PyArray_Descr *dtype_in(const struct note *);

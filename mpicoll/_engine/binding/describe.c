@@ -366,7 +366,8 @@ bool describe(Operation *operation, const struct call *call, struct array *shown
     }
     work->signature.call_key = call_key(operation->label_key, kind, (int)work->op, step->root);
     if (kind < GATHERV)
-        return kind == BARRIER || describe_fixed(operation, call, shown);
+        return kind == BARRIER || describe_fixed(operation, call, shown) ||
+               describe_launch(operation, shown);
     if (kind == BROADCAST_OBJECT)
         return describe_broadcast_object(operation, call);
     return kind >= ALLREDUCE_MANY ? describe_many(operation, call)

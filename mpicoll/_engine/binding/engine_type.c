@@ -129,6 +129,7 @@ static void dealloc(Engine *self)
     Py_XDECREF(self->adapter);
     Py_XDECREF(self->supervisor);
     Py_XDECREF(self->tracer);
+    Py_XDECREF(self->connection);
     Py_XDECREF(self->interruption);
     Py_TYPE(self)->tp_free(self);
 }
@@ -473,6 +474,7 @@ PyTypeObject EngineType = {
         MEMBER("spins", T_INT, spins, 0),
         MEMBER("timeout", T_DOUBLE, timeout, 0),
         MEMBER("adapter", T_OBJECT, adapter, 0),
+        MEMBER("connection", T_OBJECT, connection, 0),
         MEMBER("supervisor", T_OBJECT, supervisor, 0),
         MEMBER("interruption", T_OBJECT, interruption, 0),
         {0},

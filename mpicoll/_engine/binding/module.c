@@ -240,7 +240,7 @@ PyMODINIT_FUNC PyInit__native(void)
         (PyModule_AddType(module, &EngineType) < 0 ||
          PyModule_AddType(module, &OperationType) < 0 ||
          PyModule_AddType(module, &HandleType) < 0 || PyModule_AddType(module, &PortType) < 0 ||
-         PyType_Ready(&FramelessType) < 0 ||
+         !gpu_init(module) || PyType_Ready(&FramelessType) < 0 ||
          PyModule_AddObjectRef(module, "Frameless", (PyObject *)&FramelessType) < 0 ||
          ADD(FAULTY) || ADD(UNSIZED) || ADD(HOST) || ADD(DEVICE) || ADD(IN_PLACE) || ADD(EXACT) ||
          ADD(QUESTION) || ADD(BARE_ANSWER) || ADD(ENGINE_TAGS) || ADD(LONGEST_NOTE) ||

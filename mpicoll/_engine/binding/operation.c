@@ -149,6 +149,7 @@ STRAIGHT static void dealloc(Operation *self)
     clear(self);
     Py_XDECREF(self->label);
     Py_XDECREF(self->task);
+    Py_XDECREF(self->launches);
     Py_XDECREF(self->trace_id);
     Py_XDECREF(self->envelope);
     Py_XDECREF(self->excused);
@@ -194,17 +195,6 @@ static PyObject *end(Operation *self, PyObject *args)
 static PyObject *withdraw(Operation *self, PyObject *error)
 {
     return end_if(self, true, Py_None, error);
-}
-
-static PyObject *launch(Operation *self, PyObject *result)
-{
-    lock();
-    work_pass_turn(&self->engine->core, &self->work);
-    unlock();
-    self->is_launched = true;
-    operation_keep(self, self->result); /* which the engine may have been given */
-    self->result = Py_NewRef(result == self->out && result != Py_None ? self->given_out : result);
-    Py_RETURN_NONE;
 }
 
 static int await_end(Operation *self, PyObject *timeout, bool is_launch_enough)
@@ -357,7 +347,6 @@ PyTypeObject OperationType = {
     .tp_methods = (PyMethodDef[]){
         METHOD("end", end, METH_VARARGS),
         METHOD("withdraw", withdraw, METH_O),
-        METHOD("launch", launch, METH_O),
         METHOD("wait", wait, METH_VARARGS),
         METHOD("poll", poll, METH_NOARGS),
         METHOD("insist", insist, METH_O),
@@ -392,6 +381,7 @@ PyTypeObject OperationType = {
         MEMBER("error", T_OBJECT, error, READONLY),
         MEMBER("launched", T_BOOL, is_launched, READONLY),
         MEMBER("task", T_OBJECT, task, 0),
+        MEMBER("launches", T_OBJECT, launches, READONLY),
         MEMBER("warned", T_BOOL, is_warned, 0),
         MEMBER("excused", T_OBJECT, excused, 0),
         {0},
@@ -432,6 +422,8 @@ static PyObject *handle_settle(Handle *self, PyObject *timeout)
 {
     Operation *operation = self->operation;
     int outcome = await_end(operation, timeout, false);
+    if (outcome > 0 && operation->launches && !launches_order_streams(operation))
+        outcome = -1; /* of a captured call, which no device has run */
     /* An exception that has ended it is one that the program now gets. */
     self->reports &= !operation->is_done;
     if (outcome == 0) {

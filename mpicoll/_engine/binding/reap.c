@@ -78,6 +78,8 @@ static void conclude(Operation *operation, PyObject **interruption)
     settle_outcome(operation, interruption);
     if (!operation->work.is_inner)
         record_end(operation, interruption);
+    if (operation->launches)
+        launches_conclude(operation);
     operation->is_concluded = true;
     PyObject *callbacks = operation->callbacks;
     operation->callbacks = NULL;
@@ -140,7 +142,10 @@ APART STRAIGHT int reap(void)
         unlock();
     }
     for (; first_held; first_held = first_held->next_held) {
-        has_any = first_held->is_held = true;
+        has_any = true;
+        if (first_held->launches && launches_take(first_held))
+            continue;
+        first_held->is_held = true;
         progress.held++;
         if (PyDict_SetItem(hooks.held, (PyObject *)first_held, Py_None) < 0)
             Py_XSETREF(interruption, take_error());

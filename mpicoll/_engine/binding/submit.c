@@ -45,7 +45,7 @@ RARE static void *refuse_second_thread(Engine *self, int kind)
     return done ? refuse(self, kind) : NULL;
 }
 
-/* Gives the task's place in the launch order back. The error that is set stays. */
+/* Of an operation that was never queued. The error that is set stays. */
 RARE static void *discard(Operation *operation)
 {
     if (operation->task) {
@@ -119,6 +119,8 @@ static bool enqueue(Operation *operation)
     if (is_open) {
         Py_INCREF(operation);
         core->last_kind = operation->work.is_inner ? core->last_kind : operation->kind;
+        if (operation->launches)
+            launches_enlist(operation);
         engine_submit(core, &operation->work);
         if (core->unclaimed && operation->is_blocking && operation->work.form == MESSAGE)
             message_insist(core, &operation->work);
@@ -241,6 +243,8 @@ STRAIGHT PyObject *engine_start(Engine *self, PyObject *const *args, Py_ssize_t 
     for (int turn = 0; served > 0 && progress.held && turn < FIRST_TURNS; turn++)
         served = serve(false);
     is_inside = false;
+    if (served >= 0 && operation->launches && launches_are_prompt(operation))
+        served = await_operation(operation, -1, true, false);
     PyObject *handle = served < 0 || run_callbacks(false) < 0 ? NULL : handle_new(operation);
     if (!handle)
         interrupt(self);

@@ -11,6 +11,8 @@ enum {
     LOOK_WHILE_MOVING = 20 * MILLISECOND,
     /* Longer than a wave of a large transfer, whose progress MPI does not show. */
     YIELD = 20 * MILLISECOND,
+    /* From then on the longest sleep adds at most 2% to a call that waits for a GPU. */
+    YIELD_FOR_DEVICE = 200 * MILLISECOND,
     /* Releasing the GIL costs more than a small call's few polls that get somewhere. */
     MOVES_WITH_THE_GIL = 3,
     /* What one turn of Python counts for, in spins. */
@@ -118,8 +120,11 @@ int run_callbacks(bool is_blocked)
 
 RARE static int advance_held(void)
 {
+    int launched = launches_advance();
+    if (launched < 0 || !PyDict_GET_SIZE(hooks.held))
+        return launched;
     PyObject *answer = PyObject_CallOneArg(hooks.advance, may_call_mpi() ? Py_True : Py_False);
-    int moved = answer ? answer == Py_True : -1;
+    int moved = answer ? launched || answer == Py_True : -1;
     Py_XDECREF(answer);
     return moved;
 }
@@ -250,6 +255,10 @@ int wait_for(const struct goal *goal, double seconds)
                 look_at = (pace.now = now_ns()) + (pace.still_since ? LOOK : LOOK_WHILE_MOVING);
             moved |= served;
             pace.spins += PYTHON_SPINS;
+            /* The background thread's polls of a GPU would keep taking the program's GIL. */
+            pace.yield_ns = !progress.held || PyDict_GET_SIZE(hooks.held) ? YIELD
+                            : goal->operation || goal->predicate          ? YIELD_FOR_DEVICE
+                                                                          : 0;
         }
         moves += moved;
         if (!released)

@@ -153,7 +153,7 @@ static bool advance_collectives(struct engine *engine)
 {
     bool moved = false;
     for (struct work *work; (work = engine->inner ? engine->inner : engine->turn);) {
-        if (work->state != RUNNING)
+        if (work->state != RUNNING || atomic_load_explicit(&work->is_gated, memory_order_relaxed))
             break;
         enum status status = work->form == PROGRAM ? FINISHED
                              : work->form == HALO  ? run_halo(engine, work)

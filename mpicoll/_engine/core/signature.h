@@ -19,7 +19,7 @@ enum {
     FOLDS = 512,     /* bodies are reduced on their way */
     EXACT = 1024,    /* this rank adds or multiplies Python's ints, which must not wrap */
     LARGE = 2048,    /* its int64 values are not known to be too small for that */
-    /* The highest bit is REQUIRES_GRAD, in agreement.py. */
+    /* The highest bit is REQUIRES_GRAD, in agreement.py; the next CAPTURES, in capture.py. */
 };
 
 /* A body follows it: the root's note, if any, and what rides along. */

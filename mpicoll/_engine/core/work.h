@@ -75,6 +75,7 @@ struct work {
     bool owns_target; /* the engine allocates the result, once it knows the size */
     bool has_out;
     bool keeps;       /* it has `kept` */
+    _Atomic bool is_gated;  /* it may not meet until earlier GPU calls have launched */
     _Atomic bool is_urgent; /* Python has to hear at once that it has ended */
     uint16_t met;           /* the flags of all ranks, at its last meeting */
     int holds;              /* MPI's requests on its buffers, after a failure */

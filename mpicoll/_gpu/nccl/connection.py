@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import ctypes
 import importlib
 import os
 import threading
 import time
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
-from mpicoll._clock import awake
+from mpicoll._engine import _native
 from mpicoll._engine.inner import Program
 from mpicoll._gpu.device import DeviceChoice, Gpu, NoGpu
 from mpicoll._gpu.nccl import watchdog
+from mpicoll._launch.resilience import is_resilient
 from mpicoll.errors import TransportFailure, Unavailable, name_ranks, quote, raise_first_problem
 
 Allgather = Callable[[Any], Program[list[Any]]]
@@ -28,6 +30,8 @@ _STARTING = "starting"
 _DEBUG = "NCCL_DEBUG=INFO shows why"
 _ECHO = "NCCL_ERROR_REMOTE_ERROR"  # what a rank sees of another's failure
 _ROUNDS_FOR_THE_CAUSE = 25
+# CuPy's table of statuses ends before these, and it raises KeyError for them.
+_LATER_STATUSES = {7: "NCCL_IN_PROGRESS", 8: "NCCL_ERROR_TIMEOUT"}
 
 _aborting: set[threading.Thread] = set()
 
@@ -52,14 +56,23 @@ class Connection:
 
     def __init__(self, nccl: Any, comm: Any, gpu: Gpu, members: list[int]) -> None:
         self.nccl, self.comm, self.gpu = nccl, comm, gpu
+        self.size = len(members)
         self.index_of = {rank: index for index, rank in enumerate(members)}
+        self.call_names: list[str] = []  # by kind, for the engine
+        self.is_in_graph = False
 
     def check(self) -> None:
         try:
             if self.comm is not None:
                 self.comm.check_async_error()
-        except self.nccl.NcclError as error:
-            raise failure(error) from error
+        except (self.nccl.NcclError, KeyError) as error:
+            raise self.explain(error) from error
+
+    def explain(self, error: BaseException) -> BaseException:
+        """What to raise for an exception that has come out of the binding."""
+        if (status := _status_in(error, self.nccl)) is None:
+            return error
+        return TransportFailure(f"{status} ({_DEBUG})")
 
     def abort(self) -> None:
         """Releases its kernels and frees it. `destroy` would wait for the node's other ranks."""
@@ -75,35 +88,36 @@ class Connection:
         # NCCL then waits for the device, where another communicator's kernel may be stuck until
         # this very thread goes on to abort that one too.
         thread = threading.Thread(target=run, name="mpicoll-abort", daemon=True)
-        _aborting.add(thread)
+        # It also waits until every graph that has captured it is gone, which may be never.
+        if not self.is_in_graph:
+            _aborting.add(thread)
         try:
             thread.start()
         except RuntimeError:  # the interpreter is exiting
-            with _watched():
-                run()
+            if self.is_in_graph:
+                ctypes.pythonapi.Py_IncRef(ctypes.py_object(comm))  # its end would wait too
+            else:
+                _watched(run)
         else:
             thread.join(_ABORT_SECONDS)
 
 
-@contextmanager
-def _watched(deed: str = "aborting a communicator") -> Iterator[None]:
-    key = object()
-    watchdog.inside[key] = deed, awake() + _LOCAL_CALL_SECONDS
-    try:
-        yield
-    finally:
-        del watchdog.inside[key]
+def _watched(function: Callable[[], Any], deed: str = "aborting a communicator") -> Any:
+    return _native.watched(deed, _LOCAL_CALL_SECONDS, function)
 
 
 def finish_aborts() -> None:
     """At exit, so that CUDA is not unloaded under a thread that is inside NCCL."""
-    with _watched():
-        for thread in filter(threading.Thread.is_alive, _aborting.copy()):
-            thread.join()
+    for thread in filter(threading.Thread.is_alive, _aborting.copy()):
+        _watched(thread.join)
 
 
-def failure(error: Exception) -> TransportFailure:
-    return TransportFailure(f"{error} ({_DEBUG})")
+def _status_in(error: BaseException, nccl: Any) -> str | None:
+    if isinstance(error, nccl.NcclError):
+        return str(error)
+    if type(error) is KeyError and len(error.args) == 1 and type(code := error.args[0]) is int:
+        return _LATER_STATUSES.get(code, f"NCCL's status {code}")
+    return None
 
 
 def _binding() -> Any:
@@ -161,6 +175,18 @@ def _check_offers(offers: list[Offer], members: list[int]) -> None:
             )
 
 
+def _connect_pairs(nccl: Any, comm: Any, party: Party, words: int, stream: int) -> None:
+    """NCCL connects a pair inside its first transfer, and waits there even for a dead peer."""
+    nccl.groupStart()
+    try:
+        for peer in range(len(party.members)):
+            if peer != party.rank:
+                comm.recv(words + 4 * peer, 1, nccl.NCCL_INT32, peer, stream)
+                comm.send(words + 4 * party.rank, 1, nccl.NCCL_INT32, peer, stream)
+    finally:
+        nccl.groupEnd()
+
+
 class _Start:
     """Starts the communicator on a thread, since NCCL waits for ever for a rank that has failed."""
 
@@ -178,7 +204,7 @@ class _Start:
 
     def _run(self, party: Party, unique_id: object) -> None:
         gpu, nccl = self._gpu, _binding()
-        stream = gpu.nccl_stream.ptr
+        stream = gpu.nccl_handle
         try:
             gpu.runtime.setDevice(gpu.index)
             comm = nccl.NcclCommunicator(len(party.members), unique_id, party.rank)
@@ -186,13 +212,16 @@ class _Start:
             # Faults of peer access show only at the first collective, while falling back is easy.
             if self._is_wanted:
                 with gpu.on(stream):
-                    word = gpu.cupy.zeros(1, "int32")
+                    words = gpu.cupy.zeros(len(party.members), "int32")
                 comm.allReduce(
-                    word.data.ptr, word.data.ptr, 1, nccl.NCCL_INT32, nccl.NCCL_SUM, stream
+                    words.data.ptr, words.data.ptr, 1, nccl.NCCL_INT32, nccl.NCCL_SUM, stream
                 )
+                if is_resilient():
+                    _connect_pairs(nccl, comm, party, words.data.ptr, stream)
                 self._warmed_up = gpu.mark(stream)
         except Exception as error:
-            self._problem = f"NCCL does not start ({quote(error)}). {_DEBUG}"
+            reason = _status_in(error, nccl) or quote(error)
+            self._problem = f"NCCL does not start ({reason}). {_DEBUG}"
         with self._lock:
             self._is_running = False
         if not self._is_wanted:
@@ -224,11 +253,12 @@ def connect(choice: DeviceChoice, party: Party) -> Program[Connection]:
     """Raises Unavailable on every member alike."""
     _check_offers((yield from party.allgather(_offer(choice))), party.members)
     watchdog.start()
+    if is_resilient():  # else NCCL also connects each algorithm inside its first use
+        os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")
     problem = unique_id = None
     if party.rank == 0:
         try:
-            with _watched("making NCCL's id"):
-                unique_id = _binding().get_unique_id()
+            unique_id = _watched(_binding().get_unique_id, "making NCCL's id")
         except Exception as error:
             problem = f"NCCL cannot make its id ({quote(error)}). {_DEBUG}"
     # The id's type depends on the version of CuPy, so it travels as it is.

@@ -1,25 +1,29 @@
-"""Queues one call's NCCL work on the stream. Nothing here waits for the device."""
+"""Queues one call's NCCL work on the stream."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 
 from mpicoll._arrays.buffers import Buffer
 from mpicoll._arrays.device_buffer import DeviceBuffer
-from mpicoll._clock import awake, awake_at
+from mpicoll._arrays.dtypes import OP_CODES
 from mpicoll._engine.inner import Inner, Messages, Program
-from mpicoll._gpu.nccl import watchdog
-from mpicoll._gpu.nccl.connection import Connection, failure
-from mpicoll._gpu.nccl.native import NativeCall
+from mpicoll._gpu.nccl.connection import Connection
+from mpicoll._gpu.step import Step
 from mpicoll._gpu.transport import Transport
 from mpicoll._gpu.work import DeviceWork
 
 # The scratch memory of an exchange in place.
 IN_PLACE_BYTES = 64 << 20
+
+
+def codes_of(step: Step) -> tuple[int, int, int]:
+    """Its movement, element and op, as the engine numbers them."""
+    assert step.spec is not None
+    return step.movement, step.spec.element.code, OP_CODES[step.op or "sum"]
 
 
 class Launcher(Transport):
@@ -30,47 +34,44 @@ class Launcher(Transport):
         super().__init__(inner.rank, inner.size)
         self.nccl, self.work = connection.nccl, work
         self._connection, self._any_in_place = connection, any_in_place
-        self.stream: int = connection.gpu.nccl_stream.ptr
-        work.check = connection.check
+        # In a graph it is the caller's own, so that no other call's work joins the capture.
+        self.stream: int = work.captured_on or connection.gpu.nccl_handle
+        connection.is_in_graph |= work.captured_on is not None
+        work.check, work.launch.connection = connection.check, connection
         work.begin(self.stream)
 
-    @contextmanager
-    def _inside_nccl(self) -> Iterator[None]:
-        work = self.work
-        now = awake()
-        started = now if work.started is None else awake_at(work.started)
-        watchdog.inside[work] = work.call, work.timeout and started + work.timeout
-        try:
-            with work.gpu.current():
-                yield
-        except self.nccl.NcclError as error:
-            raise failure(error) from error
-        finally:
-            del watchdog.inside[work]
-
-    def launch(self, call: NativeCall, source: int, target: int) -> None:
-        with self._inside_nccl():
-            getattr(self._connection.comm, call.method)(
-                source, target, *call.arguments, self.stream
-            )
+    def launch(self, step: Step) -> None:
+        """One of NCCL's own collectives, whose min and max drop NaN."""
+        source, target = (0 if b is None else b.pointer for b in (step.source, step.target))
+        self.work.launch.collective(*codes_of(step), step.root, source, target, step.block)
 
     def _launch_group(self, sends: Messages, receives: Messages) -> None:
-        nccl, comm, index_of = self.nccl, self._connection.comm, self._connection.index_of
-        with self._inside_nccl():
-            nccl.groupStart()
-            try:
-                for post, messages in ((comm.recv, receives), (comm.send, sends)):
-                    for peer, data in messages:
-                        if data.nbytes:
-                            post(
-                                data.pointer,
-                                data.nbytes,
-                                nccl.NCCL_UINT8,
-                                index_of[peer],
-                                self.stream,
-                            )
-            finally:
-                nccl.groupEnd()
+        comm, index_of, byte = (
+            self._connection.comm,
+            self._connection.index_of,
+            self.nccl.NCCL_UINT8,
+        )
+
+        def post_all() -> None:
+            for post, messages in ((comm.recv, receives), (comm.send, sends)):
+                for peer, data in messages:
+                    if data.nbytes:
+                        post(data.pointer, data.nbytes, byte, index_of[peer], self.stream)
+
+        self.work.launch.group(post_all)
+
+    def before_kernels(self, key: Hashable) -> Program[None]:
+        """CUDA loads a kernel at its first use, and for that waits for all that run, with no way
+        out. So until those of this key are loaded, wait for NCCL's here, where a death is seen."""
+        gpu = self.work.gpu
+        if self.work.captured_on is None and not gpu.has_loaded(key):
+            while not gpu.is_nccl_idle():
+                self._connection.check()
+                yield False
+
+    def before_delivery(self) -> Program[None]:
+        if self.work.loads_kernel:
+            yield from self.before_kernels(None)
 
     def scratch(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[Any, DeviceBuffer]:
         """A CuPy array that the caller may drop at any time, as only this stream uses it."""
@@ -92,7 +93,7 @@ class Launcher(Transport):
             self._launch_group(sends, receives)
         if copy is not None:
             self.work.copy_bytes(copy[0].pointer, copy[1].pointer, copy[1].nbytes)
-        yield from ()
+        yield from self.before_delivery()
 
     def _exchange_in_waves(self, sends: Messages, receives: Messages) -> None:
         wave = max(IN_PLACE_BYTES // self.size, 64 << 10)

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from mpicoll._arrays.buffers import as_bytes
+from mpicoll._arrays.device_buffer import DeviceBuffer
+from mpicoll._arrays.dtypes import element_of, spec_of
 from mpicoll._engine.call import ALLREDUCE, EXSCAN, REDUCE, REDUCE_SCATTER
 from mpicoll._engine.inner import Program
 from mpicoll._gpu import grouped
 from mpicoll._gpu.folds import Fold, fold_for
-from mpicoll._gpu.nccl import native
 from mpicoll._gpu.nccl.launcher import Launcher
 from mpicoll._gpu.step import Step
 
@@ -37,29 +39,33 @@ def reduce(transport: Launcher, step: Step) -> Program[None]:
         sources = [rows[row][part] for row in range(pieces)]
         target = None if step.target is None else as_bytes(step.target)[part]
         if name in _NAN_BITS and step.movement in (ALLREDUCE, REDUCE):
-            _extreme_with_nan(transport, step, name, sources[0], target)
+            yield from _extreme_with_nan(transport, step, name, sources[0], target)
         else:
             fold = fold_for(step.spec.element, step.op, transport.work.gpu.cupy)
             yield from _by_exchange(transport, step, fold, sources, target)
 
 
-def _extreme_with_nan(transport: Launcher, step: Step, name: str, source: Any, target: Any) -> None:
+def _extreme_with_nan(
+    transport: Launcher, step: Step, name: str, source: Any, target: Any
+) -> Program[None]:
     """NCCL's own min or max, and a second reduction that says where any rank had NaN."""
-    assert step.spec is not None and step.op is not None
-    word = np.dtype(f"u{step.spec.element.dtype.itemsize}")
+    assert step.spec is not None
+    gpu, word = transport.work.gpu, np.dtype(f"u{step.spec.element.dtype.itemsize}")
     infinity, quiet = map(word.type, _NAN_BITS[name])
-    count = source.nbytes // word.itemsize
-    with transport.work.gpu.on(transport.stream):
+    kernels = _extreme_with_nan, word, target is None
+    yield from transport.before_kernels(kernels)
+    with gpu.on(transport.stream):
         is_nan = (source.as_cupy(word) & word.type(np.iinfo(word).max >> 1)) > infinity
-        for dtype, op, pointers in (
-            (name, step.op, (source.pointer, (source if target is None else target).pointer)),
-            ("uint8", "max", (is_nan.data.ptr, is_nan.data.ptr)),
-        ):
-            call = native.reduction(transport.nccl, step.movement, step.root, count, dtype, op)
-            transport.launch(call, *pointers)
-        if target is not None:
+    marks = DeviceBuffer(transport.work, transport.stream, is_nan.data.ptr, is_nan.shape)
+    spec = spec_of(element_of(marks.dtype), marks.shape)
+    transport.launch(replace(step, source=source, target=target, block=source.nbytes))
+    transport.launch(Step(step.movement, step.root, spec, "max", target=marks, block=marks.nbytes))
+    if target is not None:
+        yield from transport.before_kernels(kernels)
+        with gpu.on(transport.stream):
             bits = target.as_cupy(word)
-            bits[:] = transport.work.gpu.cupy.where(is_nan, infinity | quiet, bits)
+            bits[:] = gpu.cupy.where(is_nan, infinity | quiet, bits)
+    gpu.note_loaded(kernels)
 
 
 def _by_exchange(
@@ -79,6 +85,8 @@ def _by_exchange(
 
     # Row r becomes the fold of rows 0 to r: each for a scan, else only the last.
     is_scan = movement not in (ALLREDUCE, REDUCE, REDUCE_SCATTER)
+    kernels = fold, is_scan, size
+    yield from transport.before_kernels(kernels)
     with transport.work.gpu.on(transport.stream):
         totals = fold.widen(rows[0]).copy()
         for peer in range(1, size):
@@ -87,6 +95,8 @@ def _by_exchange(
                 result = totals.copy() if fold.is_mean else totals
                 fold.average(result, peer + 1)
                 fold.store(result, rows[peer])
+    if lengths[rank]:
+        transport.work.gpu.note_loaded(kernels)
 
     folded = inbox[size - 1]
     if movement is REDUCE_SCATTER:

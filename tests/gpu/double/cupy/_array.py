@@ -89,6 +89,10 @@ class ndarray:
         return Flags(flags.c_contiguous, flags.f_contiguous)
 
     @property
+    def _c_contiguous(self):
+        return self.flags.c_contiguous
+
+    @property
     def device(self):
         return Device(self.data.device_id)
 

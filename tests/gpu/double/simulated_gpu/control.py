@@ -3,7 +3,7 @@
 import contextlib
 import threading
 
-from . import ledger, memory, scheduler, streams
+from . import devices, ledger, memory, scheduler, streams
 from .ledger import Hang
 from .nccl import calls as _calls
 from .nccl import communicator as _communicator
@@ -18,6 +18,7 @@ __all__ = [
     "clear_faults",
     "configure",
     "configured",
+    "contexts",
     "counters",
     "cuda_touched",
     "held_stream",
@@ -84,6 +85,11 @@ def bytes_behind(pointer, length):
     """The storage of device memory, as a CUDA-aware MPI would reach it."""
     allocation = memory.find(pointer)
     return allocation.storage[pointer - allocation.ptr :][:length]
+
+
+def contexts():
+    """The devices on which this process has a context."""
+    return set(devices.contexts)
 
 
 def live_communicators():

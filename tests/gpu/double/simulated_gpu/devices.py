@@ -7,7 +7,8 @@ from .settings import settings
 
 INVALID_VALUE, NO_DRIVER, NO_DEVICE, INVALID_DEVICE = 1, 35, 100, 101
 INVALID_HANDLE, ILLEGAL_STATE, ILLEGAL_ADDRESS, MISALIGNED = 400, 401, 700, 716
-CAPTURE_UNSUPPORTED, CAPTURE_IMPLICIT = 900, 906
+CAPTURE_UNSUPPORTED, CAPTURE_UNJOINED, CAPTURE_ISOLATION = 900, 904, 905
+CAPTURE_IMPLICIT, CAPTURED_EVENT = 906, 907
 
 # Callers match on these texts, so they are the runtime's own.
 _ERRORS = {
@@ -43,9 +44,11 @@ def misuse(status, kind, message):
 
 class _Current(threading.local):
     device = 0  # a new thread does not inherit its parent's choice
+    has_context = False
 
 
 _current = _Current()
+contexts = set()  # the devices on which this process has taken memory for one
 
 
 def count():
@@ -70,7 +73,19 @@ def current():
 
 
 def select(device):
-    _current.device = checked(device)
+    """Since CUDA 12, this makes a context."""
+    _current.device, _current.has_context = checked(device), True
+    contexts.add(device)
+
+
+def in_use():
+    """The current device, for a call that needs a context on it."""
+    select(current())
+    return _current.device
+
+
+def context():
+    return 0xC0_0000 + _current.device if _current.has_context else 0
 
 
 def bus_id(device):

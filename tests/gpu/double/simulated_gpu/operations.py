@@ -2,19 +2,24 @@
 
 import numpy as np
 
-from . import devices, ledger, memory, scheduler, streams
+from . import devices, graphs, ledger, memory, scheduler, streams
 from .devices import misuse
+from .nccl import communicator
 from .scheduler import entry_point
+from .settings import settings
 
 HOST_TO_HOST, HOST_TO_DEVICE, DEVICE_TO_HOST, DEVICE_TO_DEVICE, INFERRED = range(5)
 _DIRECTIONS = ("host_to_host", "host_to_device", "device_to_host", "device_to_device")
 
 device_region = entry_point(memory.device_region)
 find = entry_point(memory.find)
+_loaded = set()
 
 
 @entry_point
 def allocate(size, stream_handle, pool, device=None):
+    if pool == "cupy":  # which may have to grow. torch's relaxes the thread by itself
+        graphs.check_is_safe("cudaMalloc")
     return memory.Allocation(size, streams.resolve(stream_handle, device), pool)
 
 
@@ -34,12 +39,26 @@ def check_placement(name, region, stream):
         raise misuse(devices.MISALIGNED, "alignment", f"{name} got the address {region.ptr:#x}")
 
 
+def _load(name, regions):
+    """A kernel's first use waits for those that run. CuPy has one for each dtype and layout."""
+    views = [region.view for region in regions]
+    kernel = name, *((view.dtype, view.flags.c_contiguous or view.ndim) for view in views)
+    if settings.lazy_loading and kernel not in _loaded:
+        comms = list(communicator.live.values())
+        scheduler.block_until(
+            lambda: all(scheduler.advance(comm.clock) for comm in comms), f"the load of {name}"
+        )
+    _loaded.add(kernel)
+
+
 @entry_point
 def launch(name, compute, reads, target, stream_handle, device=None):
     """Queue a kernel. `compute` must hold no array object, or it would hide a missing hold."""
     stream = streams.resolve(stream_handle, device)
     for region in (*reads, target):
         check_placement(name, region, stream)
+
+    _load(name, (*reads, target))
 
     def step():
         with np.errstate(all="ignore"):

@@ -17,7 +17,7 @@ from .settings import settings
 
 lock = threading.RLock()
 active_streams = set()
-capturing_streams = set()
+capturing_streams = {}  # each with its graph
 _serials = itertools.count()
 
 Work = collections.namedtuple("Work", "number serial after step")
@@ -73,7 +73,10 @@ def merged(*clocks):
 def enqueue(stream, name, step=None, reads=(), writes=(), after=()):
     """Queue `step`, which returns False to be tried again. Gives the clock just after it."""
     if stream.is_capturing():
-        return {}  # it goes into a graph, which the double never launches
+        capturing_streams[stream].add(
+            stream, lambda twins, _: enqueue(twins[stream], name, step, reads, writes)
+        )
+        return {}
     clock = merged(stream.next_clock(), *after)
     number = stream.issued + 1
     uses = [Use(number, name, region, False) for region in reads if region.allocation]

@@ -19,6 +19,7 @@ class Settings:
     bus_ids: str = ""  # comma-separated; overrides `devices`
     delay: float = 0.02  # seconds before queued NCCL work starts unasked
     hang_seconds: float = 60.0  # a host call blocked for this long is reported as a hang
+    lazy_loading: bool = False  # a first use of a kernel waits for those of NCCL that are queued
     faults: str = ""
     violations_file: str = ""
 

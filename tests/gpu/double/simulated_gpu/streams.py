@@ -3,7 +3,7 @@
 import itertools
 import threading
 
-from . import devices, ledger, scheduler
+from . import devices, graphs, ledger, scheduler
 from .devices import CUDARuntimeError, misuse
 from .scheduler import entry_point
 
@@ -26,8 +26,9 @@ this_thread = _ThreadState()
 
 class _Event:
     def __init__(self):
-        self.device = devices.current()
+        self.device = devices.in_use()
         self.clock = {}
+        self.captured = None  # the graph and the point in it, if it was last recorded in one
         self.last_polled = None
 
 
@@ -41,7 +42,7 @@ def resolve(handle, device=None):
     """The stream behind a handle; the default ones belong to `device`, else the current one."""
     if handle not in (0, LEGACY, PER_THREAD):
         return _look_up(_streams, handle, "stream")
-    device = devices.current() if device is None else device
+    device = devices.in_use() if device is None else device
     legacy = handle != PER_THREAD
     table = _legacy_streams if legacy else this_thread.default_streams
     if device not in table:
@@ -50,7 +51,7 @@ def resolve(handle, device=None):
 
 
 def create_stream(*, blocking, device=None):
-    device = devices.current() if device is None else devices.checked(device)
+    device = devices.in_use() if device is None else devices.checked(device)
     handle = next(_handles)
     _streams[handle] = scheduler.Stream(device, blocking=blocking)
     return handle
@@ -80,13 +81,24 @@ def record(event_handle, stream_handle):
         message = f"an event of device {event.device} on a stream of device {stream.device}"
         raise misuse(devices.INVALID_HANDLE, "device", message)
     _check_not_held(stream, "an event")
-    event.clock = scheduler.enqueue(stream, "an event")
+    if stream.is_capturing():
+        event.clock, event.captured = {}, scheduler.capturing_streams[stream].record(stream)
+    else:
+        event.clock, event.captured = scheduler.enqueue(stream, "an event"), None
 
 
 @entry_point
 def wait_event(stream_handle, event_handle):
-    event = _look_up(_events, event_handle, "event")
-    scheduler.enqueue(resolve(stream_handle), "a wait", after=[event.clock])
+    event, stream = _look_up(_events, event_handle, "event"), resolve(stream_handle)
+    if event.captured:
+        graph, *point = event.captured
+        if scheduler.capturing_streams.get(graph.origin) is not graph:
+            raise misuse(devices.CAPTURED_EVENT, "capture", "a wait for an ended capture's event")
+        graph.wait(stream, *point)
+    elif stream.is_capturing():
+        raise misuse(devices.CAPTURE_ISOLATION, "capture", "a capture waits for uncaptured work")
+    else:
+        scheduler.enqueue(stream, "a wait", after=[event.clock])
 
 
 def order_after(consumer_handle, producer_handle):
@@ -99,6 +111,9 @@ def order_after(consumer_handle, producer_handle):
 @entry_point
 def event_done(handle):
     event = _look_up(_events, handle, "event")
+    graphs.check_is_safe("a query of an event")
+    if event.captured:
+        raise misuse(devices.CAPTURED_EVENT, "capture", "a query of a captured event")
     return scheduler.poll(event, event.clock)
 
 
@@ -117,6 +132,7 @@ def completion_clock(stream):
 @entry_point
 def stream_done(handle):
     stream = resolve(handle)
+    graphs.check_is_safe("a query of a stream")
     return scheduler.poll(stream, completion_clock(stream))
 
 
@@ -128,7 +144,7 @@ def synchronize_stream(handle, device=None):
 @entry_point
 def synchronize_device(device):
     devices.checked(device)
-    known = scheduler.active_streams | scheduler.capturing_streams | this_thread.held_in_group
+    known = {*scheduler.active_streams, *scheduler.capturing_streams, *this_thread.held_in_group}
     clocks = [completion_clock(stream) for stream in known if stream.device == device]
     scheduler.synchronize(scheduler.merged(*clocks), "a device's synchronize")
 
@@ -139,8 +155,15 @@ def is_capturing(handle):
 
 
 @entry_point
-def set_capturing(handle, capturing):
-    stream = resolve(handle)
-    if stream.is_capturing() == capturing:
-        raise CUDARuntimeError(devices.ILLEGAL_STATE)
-    scheduler.capturing_streams ^= {stream}
+def begin_capture(handle, mode):
+    graphs.begin(resolve(handle), mode)
+
+
+@entry_point
+def end_capture(handle):
+    return graphs.end(resolve(handle))
+
+
+@entry_point
+def launch_graph(graph, handle):
+    graph.launch(resolve(handle))

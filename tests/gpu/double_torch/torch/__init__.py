@@ -27,4 +27,9 @@ __all__ = [
 ]
 
 backends = _Namespace(cuda=_Namespace(is_built=lambda: True))
+nn = _Namespace(Parameter=type("Parameter", (Tensor,), {}))
+_C = _Namespace(
+    _cuda_getCurrentRawStream=lambda index: cuda.current_stream(index).cuda_stream,
+    _increment_version=autograd.graph.increment_version,
+)
 globals().update(_DTYPES)

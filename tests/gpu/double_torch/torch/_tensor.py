@@ -67,6 +67,9 @@ class Tensor:
     def _version(self):
         return self._versions[0]
 
+    def get_device(self):
+        return self.device.index if self.is_cuda else -1
+
     def is_inference(self):
         return False
 

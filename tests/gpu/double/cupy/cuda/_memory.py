@@ -1,7 +1,9 @@
 """Pointers to device and pinned memory."""
 
+import contextlib
 import ctypes
 import functools
+import threading
 
 from simulated_gpu import devices, memory, operations
 
@@ -48,9 +50,33 @@ class MemoryPointer:
         return MemoryPointer(self.mem, self.ptr - self.mem.ptr + offset)
 
 
-def allocate(size):
+def _from_pool(size):
     block = PooledMemory(size) if size else UnownedMemory(0, 0, None, devices.current())
     return MemoryPointer(block, 0)
+
+
+class _Allocator(threading.local):
+    function = staticmethod(_from_pool)
+
+
+_allocator = _Allocator()
+
+
+def get_allocator():
+    return _allocator.function
+
+
+@contextlib.contextmanager
+def using_allocator(allocator=None):
+    previous, _allocator.function = _allocator.function, allocator or _from_pool
+    try:
+        yield
+    finally:
+        _allocator.function = previous
+
+
+def allocate(size):
+    return _allocator.function(size)
 
 
 @functools.cache

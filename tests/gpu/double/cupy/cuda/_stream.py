@@ -4,7 +4,7 @@ import collections
 import threading
 import warnings
 
-from simulated_gpu import devices, streams
+from simulated_gpu import devices, graphs, streams
 from simulated_gpu.settings import CUPY_14
 
 from . import runtime
@@ -45,6 +45,20 @@ class Event:
 
     def synchronize(self):
         streams.synchronize_event(self.ptr)
+
+
+class Graph:
+    _captured = None
+
+    def __init__(self, *args, **kwargs):
+        raise NotImplementedError("a graph comes from a stream's capture")
+
+    def __del__(self):
+        if self._captured:
+            self._captured.is_alive = False
+
+    def launch(self, stream=None):
+        streams.launch_graph(self._captured, (stream or get_current_stream()).ptr)
 
 
 class _BaseStream:
@@ -102,11 +116,12 @@ class _BaseStream:
     def begin_capture(self, mode=None):
         if self.ptr in (0, streams.LEGACY):
             raise RuntimeError("the legacy default stream cannot be captured")
-        streams.set_capturing(self.ptr, True)
+        streams.begin_capture(self.ptr, graphs.RELAXED if mode is None else mode)
 
     def end_capture(self):
-        streams.set_capturing(self.ptr, False)
-        return object()
+        graph = object.__new__(Graph)
+        graph._captured = streams.end_capture(self.ptr)
+        return graph
 
     if CUPY_14:
 

@@ -15,6 +15,7 @@ CUDARuntimeError = _devices.CUDARuntimeError
 memcpyHostToHost, memcpyHostToDevice, memcpyDeviceToHost, memcpyDeviceToDevice = range(4)
 memcpyDefault = 4
 memoryTypeUnregistered, memoryTypeHost, memoryTypeDevice, memoryTypeManaged = range(4)
+streamCaptureModeGlobal, streamCaptureModeThreadLocal, streamCaptureModeRelaxed = range(3)
 streamLegacy, streamPerThread = _streams.LEGACY, _streams.PER_THREAD
 
 _NOT_READY = 600

@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import os
 import threading
+import time
 
 from .. import devices, ledger, streams
 from ..devices import CUDARuntimeError
@@ -125,7 +126,7 @@ def split(handle, color, key):
 
 
 def end(name, handle):
-    """Destroy or abort."""
+    """Destroy or abort. Either returns only once the graphs that captured it are gone."""
     _log(name, handle)
     _check_outside_group(name)
     comm = look_up(handle)
@@ -136,6 +137,8 @@ def end(name, handle):
                 comm.destroy()
     finally:
         comm.abort()
+    while any(graph.is_alive for graph in comm.graphs):
+        time.sleep(0.01)
 
 
 def group_start():

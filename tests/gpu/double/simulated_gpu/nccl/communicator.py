@@ -37,6 +37,7 @@ class Communicator:
         self.issued = collections.Counter()
         self.probes = []
         self.launches = collections.deque()
+        self.graphs = set()  # that have captured it
         self.clock = {}
         self.collectives = 0
         self.error = 0

@@ -1,6 +1,7 @@
 """Turns a closed group into one kernel, after connecting on the host where that is still due."""
 
 import collections
+import copy
 import itertools
 import os
 import threading
@@ -127,12 +128,27 @@ def _check_group(transfers):
                     return
 
 
+def _replay(transfers, twins):
+    replayed = list(map(copy.copy, transfers))
+    for transfer in replayed:
+        transfer.stream = twins[transfer.stream]
+    Launch(replayed).enqueue()
+
+
 @entry_point
 def launch(transfers):
     _check_group(transfers)
     _connect(transfers)
     try:
-        if not any(transfer.stream.is_capturing() for transfer in transfers):
+        if not any([transfer.stream.is_capturing() for transfer in transfers]):
             Launch(transfers).enqueue()
+            return
+        graph = scheduler.capturing_streams.get(transfers[0].stream)
+        if any(scheduler.capturing_streams.get(each.stream) is not graph for each in transfers):
+            ledger.report("capture", "a group's streams are not all in one capture")
+            raise Failure(INVALID_USAGE)
+        graph.add(transfers[0].stream, lambda twins, _: _replay(transfers, twins))
+        for transfer in transfers:
+            transfer.comm.graphs.add(graph)
     except CUDARuntimeError as error:
         raise Failure(CUDA_ERROR) from error

@@ -1,0 +1,7 @@
+"""cupy.cuda.driver."""
+
+from simulated_gpu import devices as _devices
+
+
+def ctxGetCurrent():
+    return _devices.context()
