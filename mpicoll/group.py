@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from types import TracebackType
@@ -68,7 +69,8 @@ if TYPE_CHECKING:
     A = TypeVar("A", bound=_Array, default=Any)
     Values = complex | str | bytes | np.generic | Sequence[Any]
 
-Op = Literal["sum", "prod", "min", "max", "mean", "avg", "and", "or", "xor"]
+Op = Literal["sum", "prod", "min", "max", "mean", "avg", "and", "or", "xor"] | Callable[..., Any]
+RankOp = Literal["argmin", "argmax"]
 
 
 class Group(ABC):
@@ -80,6 +82,9 @@ class Group(ABC):
     Ranks compare each collective, its label, and the arguments that its docstring names. If they
     differ, all get MismatchError and nothing is written. Where pieces are joined, strings take the
     widest rank's width, and a piece with no rows takes the others' dtype and row shape.
+
+    An op is a name, or any associative `f(a, b)` on whole arrays, which is folded in rank order.
+    Ranks compare its name. If it raises, that rank gets the error and the others PeerError.
 
     A value that an array cannot hold as it is, such as one with units or a mask, is a TypeError. A
     reduction of Python's ints is exact, or OverflowError on every rank; NumPy's integers wrap.
@@ -272,15 +277,17 @@ class Group(ABC):
     # Reductions
 
     @frameless
-    def allreduce(self, x: A | Values, *, op: Op = "sum", out: Any = None) -> A:
+    def allreduce(self, x: A | Values, *, op: Op | RankOp = "sum", out: Any = None) -> A:
         """S -> S: the ranks' arrays combined, with the same bits on every rank.
 
-        Ranks agree on dtype, shape and op.
+        Ranks agree on dtype, shape and op. "argmin" and "argmax" give ranks, as int64.
         """
         return self._run(ALLREDUCE, x, out, op)
 
     @frameless
-    def reduce(self, x: A | Values, *, op: Op = "sum", root: int = 0, out: Any = None) -> A | None:
+    def reduce(
+        self, x: A | Values, *, op: Op | RankOp = "sum", root: int = 0, out: Any = None
+    ) -> A | None:
         """S -> S: the ranks' arrays combined on the root, None elsewhere.
 
         Ranks agree on dtype, shape, op and root.
@@ -295,13 +302,21 @@ class Group(ABC):
         """
         return self._run(SCAN, x, out, op)
 
+    @overload
+    def exscan(
+        self, x: A | Values, initial: None = None, *, op: Op = "sum", out: Any = None
+    ) -> A | None: ...
+    @overload
+    def exscan(
+        self, x: A | Values, initial: Values | _Array, *, op: Op = "sum", out: Any = None
+    ) -> A: ...
     @frameless
-    def exscan(self, x: A | Values, *, op: Op = "sum", out: Any = None) -> A | None:
-        """S -> S: the arrays of the ranks before this one, combined. None on rank 0.
+    def exscan(self, x: Any, initial: Any = None, *, op: Op = "sum", out: Any = None) -> Any:
+        """S -> S: `initial` and the arrays of the ranks before this one, combined.
 
-        Ranks agree on dtype, shape and op.
+        Ranks agree on dtype, shape, op and `initial`. Without that, rank 0 gets None.
         """
-        return self._run(EXSCAN, x, out, op)
+        return self._run(EXSCAN, x, out, op, 0, initial)
 
     @frameless
     def reduce_scatter(self, x: A | Values, *, op: Op = "sum", out: Any = None) -> A:
@@ -318,6 +333,15 @@ class Group(ABC):
         Ranks agree on op, the nesting, the lengths or keys, and each entry's dtype and shape.
         """
         return self._run(ALLREDUCE_MANY, arrays, out, op)
+
+    @frameless
+    def fsum(self, x: Any, axis: int | None = None, *, out: Any = None) -> Any:
+        """The correctly rounded sum of all ranks' elements, or with `axis=0` rows, as float64.
+
+        Its bits do not depend on the number of ranks or on the split. Ranks agree on axis; and
+        those that have values on dtype, and on the shape of a row.
+        """
+        return self._run(Kind.FSUM, x, out, None, 0, axis)
 
     # Moves
 
@@ -577,6 +601,14 @@ class Group(ABC):
         return self._run(ALLGATHER_OBJECT, obj)
 
     @frameless
+    def allreduce_object(self, obj: Any, op: Callable[[Any, Any], Any] = operator.add) -> Any:
+        """The ranks' objects, folded in rank order by the associative `op(a, b)`.
+
+        Ranks agree on its name. If it raises, that rank gets the error and the others PeerError.
+        """
+        return self._run(Kind.ALLREDUCE_OBJECT, obj, None, op)
+
+    @frameless
     def scatter_object(self, obj: Sequence[Any] | None = None, *, root: int = 0) -> Any:
         """This rank's item of the root's N objects. Ranks agree on root."""
         return self._run(SCATTER_OBJECT, obj, None, None, root)
@@ -602,7 +634,7 @@ class Group(ABC):
     # Nonblocking twins
 
     @frameless
-    def iallreduce(self, x: A | Values, *, op: Op = "sum", out: Any = None) -> Work[A]:
+    def iallreduce(self, x: A | Values, *, op: Op | RankOp = "sum", out: Any = None) -> Work[A]:
         """S -> S: the ranks' arrays combined, with the same bits on every rank.
 
         Ranks agree on dtype, shape and op.
@@ -614,7 +646,7 @@ class Group(ABC):
 
     @frameless
     def ireduce(
-        self, x: A | Values, *, op: Op = "sum", root: int = 0, out: Any = None
+        self, x: A | Values, *, op: Op | RankOp = "sum", root: int = 0, out: Any = None
     ) -> Work[A | None]:
         """S -> S: the ranks' arrays combined on the root, None elsewhere.
 
@@ -636,16 +668,24 @@ class Group(ABC):
         """
         return self._submit(SCAN, x, out, op)
 
+    @overload
+    def iexscan(
+        self, x: A | Values, initial: None = None, *, op: Op = "sum", out: Any = None
+    ) -> Work[A | None]: ...
+    @overload
+    def iexscan(
+        self, x: A | Values, initial: Values | _Array, *, op: Op = "sum", out: Any = None
+    ) -> Work[A]: ...
     @frameless
-    def iexscan(self, x: A | Values, *, op: Op = "sum", out: Any = None) -> Work[A | None]:
-        """S -> S: the arrays of the ranks before this one, combined. None on rank 0.
+    def iexscan(self, x: Any, initial: Any = None, *, op: Op = "sum", out: Any = None) -> Work[Any]:
+        """S -> S: `initial` and the arrays of the ranks before this one, combined.
 
-        Ranks agree on dtype, shape and op.
+        Ranks agree on dtype, shape, op and `initial`. Without that, rank 0 gets None.
 
         As `exscan`, but it returns at once. `wait()` gives the result or the error.
         Leave the input and `out` alone until then.
         """
-        return self._submit(EXSCAN, x, out, op)
+        return self._submit(EXSCAN, x, out, op, 0, initial)
 
     @frameless
     def ireduce_scatter(self, x: A | Values, *, op: Op = "sum", out: Any = None) -> Work[A]:
@@ -668,6 +708,18 @@ class Group(ABC):
         Leave the input and `out` alone until then.
         """
         return self._submit(ALLREDUCE_MANY, arrays, out, op)
+
+    @frameless
+    def ifsum(self, x: Any, axis: int | None = None, *, out: Any = None) -> Work[Any]:
+        """The correctly rounded sum of all ranks' elements, or with `axis=0` rows, as float64.
+
+        Its bits do not depend on the number of ranks or on the split. Ranks agree on axis; and
+        those that have values on dtype, and on the shape of a row.
+
+        As `fsum`, but it waits for no peer. `wait()` gives the result or the error.
+        Leave the input and `out` alone until then.
+        """
+        return self._submit(Kind.FSUM, x, out, None, 0, axis)
 
     @frameless
     def ibroadcast(self, x: A | Values | None = None, *, root: int = 0, out: Any = None) -> Work[A]:

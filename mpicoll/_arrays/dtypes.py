@@ -7,7 +7,7 @@ import importlib
 import pickle
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from hashlib import blake2b
 from math import prod
 from typing import Any
@@ -26,6 +26,22 @@ REDUCIBLE = (
 OP_CODES = {**{op: code for code, op in enumerate(OPS)}, "avg": OPS.index("mean")}
 _LONGEST_DTYPE = _native.LONGEST_NOTE - 1024  # the rest is for the shape
 _BITWISE = frozenset({"and", "or", "xor"})
+# They give the rank that has the value which the other op gives.
+RANK_OPS = {"argmin": "min", "argmax": "max"}
+_NAMES = ", ".join((*OPS, *RANK_OPS))
+# These would take a second array as where to start, or as an axis.
+_OF_ONE_ARRAY = (
+    sum,
+    np.sum,
+    np.prod,
+    np.min,
+    np.max,
+    np.amin,
+    np.amax,
+    np.mean,
+    np.argmin,
+    np.argmax,
+)
 
 # NumPy has no bfloat16. This stands for torch's, and for ml_dtypes' if that is absent.
 BFLOAT16_BITS = np.dtype([("bfloat16", np.uint16)])
@@ -167,20 +183,42 @@ def read_note(note: bytes) -> tuple[Spec, Origin]:
     return spec_of(element_of(pickle.loads(dtype)), shape), Origin(origin)
 
 
-def checked_op(op: object, element: Element) -> str:
-    """The op's canonical name, if it applies to the element type."""
+def name_of_op(function: object) -> str:
+    """What ranks compare. It has no module, so that NumPy's `maximum` is torch's."""
+    while isinstance(function, partial):
+        function = function.func
+    return f"{getattr(function, '__name__', type(function).__name__)}()"
+
+
+def checked_function(op: object, remedy: str) -> str:
+    """The name of a function of two values."""
+    if not callable(op) or type(op).__module__ == "mpi4py.MPI":  # whose ops have no names
+        raise TypeError(f"op must be {remedy}; got {op!r}")
+    if any(op is function for function in _OF_ONE_ARRAY):
+        raise TypeError(f"op must be {remedy}; got {name_of_op(op)}, which reduces one array")
+    return name_of_op(op)
+
+
+def checked_op(op: object, element: Element, *, finds_ranks: bool = False) -> str:
+    """The op's canonical name, if it applies to the element type; and to the call."""
     if not isinstance(op, str):
-        raise TypeError(f"op must be a string, one of {', '.join(OPS)}; got {op!r}")
+        return checked_function(op, f"a string, one of {_NAMES}, or a function such as np.maximum")
     if op in element.ops:
         return op
+    if op in RANK_OPS:
+        if not finds_ranks:
+            raise ValueError(f'op "{op}" is only for allreduce and reduce. Use one of those')
+        checked_op(RANK_OPS[op], element)
+        return op
     if op not in OP_CODES:
-        raise ValueError(f"op must be one of {', '.join(OPS)}; got {op!r}")
+        raise ValueError(f"op must be one of {_NAMES}, or a function; got {op!r}")
     op = OPS[OP_CODES[op]]
     if op in element.ops:
         return op
     if not element.ops:
         raise TypeError(
-            f"dtype {element.name} cannot be reduced. Cast it to one of {', '.join(REDUCIBLE)}"
+            f"dtype {element.name} cannot be reduced. Cast it to one of {', '.join(REDUCIBLE)}; "
+            "or pass a function as op"
         )
     if op == "sum":
         remedy = 'Use op="or" for "any", or cast to count: x.astype("int64")'
@@ -205,4 +243,4 @@ def _dtype_of(pickled: bytes | None) -> np.dtype[Any]:
     return numpy_dtype(element_of(BFLOAT16_BITS if pickled is None else pickle.loads(pickled)))
 
 
-_native.install(op_names=(*OPS, "avg"), element_info=_element_info, dtype_of=_dtype_of)
+_native.install(op_names=(*OPS, "avg", *RANK_OPS), element_info=_element_info, dtype_of=_dtype_of)

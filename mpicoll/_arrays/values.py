@@ -12,11 +12,13 @@ import numpy as np
 
 from mpicoll._arrays import tensors
 from mpicoll._arrays.buffers import HostBuffer
+from mpicoll._arrays.dtypes import BFLOAT16_BITS
 
 SCALARS = (bool, int, float, complex, str, bytes, np.generic)
+PYTHON_NUMBERS = (bool, int, float, complex)
 
 _MOST_AXES = 64
-_COMPARISONS = "min", "max"
+_COMPARISONS = "min", "max", min, max
 _EXACT_IN_A_FLOAT = 2**53
 _INT64 = range(-(2**63), 2**63)
 _MARKS_OF_ARRAYS = "shape", "__array__", "__array_interface__", "__array_struct__"
@@ -55,10 +57,11 @@ def refuse_own_arithmetic(kind: type, name: str, verb: str = "is") -> None:
 def refuse_pair(row: tuple[Any, ...], name: str, op: object) -> None:
     """Python compares tuples as wholes, which is how mpi4py's programs find the best rank."""
     if op in _COMPARISONS and set(map(_sort_of_number, row)) >= {"float", "int"}:
+        op = getattr(op, "__name__", op)
         raise TypeError(
-            f'{name} has a tuple of a float and an int, of which op="{op}" would take each '
-            f"column's {op} apart. For the best pair, use {op}(group.allgather_object(pair)); for "
-            "columns, pass a list"
+            f"{name} has a tuple of a float and an int, which would become an array, and not be "
+            f"compared as a pair. For the best pair, use allreduce_object(pair, op={op}); for the "
+            f'rank with the best value, op="arg{op}"; for each column\'s {op}, pass a list'
         )
 
 
@@ -81,6 +84,31 @@ def converted(x: Any, name: str, op: object = None) -> Converted:
     if array.dtype.kind not in "biO":  # which change nothing, or are refused later
         _refuse_changes(leaves, array.dtype, name)
     return Converted(array, has_ints and array.dtype == np.int64)
+
+
+def fitted(given: HostBuffer, dtype: np.dtype[Any], name: str, *, may_round: bool) -> HostBuffer:
+    """In that dtype. One that `may_round`, as Python's floats do in NumPy, has to stay finite."""
+    if given.dtype == dtype:
+        return given
+    if dtype == BFLOAT16_BITS:
+        bits = fitted(given, np.dtype(np.float32), name, may_round=False).view(np.uint32)
+        if not (bits % 2**16).any():
+            return np.asarray(bits // 2**16, np.uint16).view(dtype)
+    with np.errstate(all="ignore"):
+        cast = (given if dtype.kind == "c" else given.real).astype(dtype)
+    pairs = zip(given.ravel().tolist(), cast.ravel().tolist(), strict=True)
+    is_kept = all(
+        before == after or (before != before and after != after) for before, after in pairs
+    )
+    is_inexact = dtype.kind in "fc" or dtype.name == "bfloat16"
+    if not is_kept and may_round and is_inexact and given.dtype.kind in ("f", dtype.kind):
+        is_kept = bool(np.isfinite(cast).all())
+    if not is_kept:
+        raise TypeError(
+            f"{name} would have to become {dtype}, as x is, which cannot hold {given!s:.100}. "
+            "Cast one of them"
+        )
+    return cast
 
 
 def is_table(items: list[Any] | tuple[Any, ...]) -> bool:
@@ -151,7 +179,7 @@ def _refuse_beyond_int64(leaves: dict[type, list[Any]], name: str) -> None:
     if any(int(value) not in _INT64 for value in ints):
         raise IntegerTooLarge(
             f"{name} has a Python int that does not fit in int64. Pass a float, or np.uint64 for "
-            "bits; or gather them as Python objects with allgather_object, and combine them there"
+            "bits; or use allreduce_object, in which ints have no limit"
         )
 
 

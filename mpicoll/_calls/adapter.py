@@ -13,6 +13,7 @@ from mpicoll._calls.agreement import REQUIRES_GRAD, Agreement
 from mpicoll._calls.arguments import Arrays
 from mpicoll._calls.autograd import lineage, versions
 from mpicoll._calls.autograd.lineage import Lineage, Route
+from mpicoll._calls.folds import fsum
 from mpicoll._calls.messages import Messenger, misfit
 from mpicoll._calls.plan import Plan
 from mpicoll._engine import _native
@@ -34,6 +35,8 @@ _PLANNERS: dict[Kind, Callable[[Agreement, Call], Plan]] = {
     Kind.SCATTERV: ragged.plan_scatter,
     Kind.ALLTOALLV: ragged.plan_alltoall,
     **dict.fromkeys(objects.KINDS, objects.plan),
+    Kind.ALLREDUCE_OBJECT: objects.plan_allreduce,
+    Kind.FSUM: fsum.plan,
     Kind.CONNECT: fixed.plan_connect,
     **dict.fromkeys((Kind.ALLREDUCE_MANY, Kind.BROADCAST_MANY), many.plan),
     **dict.fromkeys((Kind.SPLIT, Kind.SPLIT_BY_NODE, Kind.DUP), membership.plan_split),

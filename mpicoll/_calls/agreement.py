@@ -63,6 +63,7 @@ class Agreement:
     def explain(self, step: Step, fault: Exception | None = None) -> Program[None]:
         """Once all ranks know that they differ. Returns only if no report shows how."""
         report = report_on(self.kind, step.spec, step.op, step.root, self._label, fault)
+        report = report._replace(variant=report.variant.with_terms(step.terms))
         reports = yield from self.inner.allgather_objects(report)
         if fault is not None:
             raise Refusal(in_context(fault, self.context))
@@ -71,7 +72,10 @@ class Agreement:
 
     def agree(self, step: Step, held: Operation | None = None) -> Program[int]:
         """Meets. A step without a spec then has the root's."""
-        met = yield from self.meet(step, step.spec.key if step.spec else 0, held)
+        return self.agree_on(step, step.spec.key if step.spec else 0, held)
+
+    def agree_on(self, step: Step, key: int, held: Operation | None = None) -> Program[int]:
+        met = yield from self.meet(step, key, held)
         if met & FAULTY:
             lacks_memory = held is not None and held.lacks_memory
             fault = MemoryError("the result does not fit in memory") if lacks_memory else None

@@ -10,6 +10,7 @@ from mpicoll._arrays.overlap import any_in_place, apart_from, each_apart_from
 from mpicoll._calls import exact, joining
 from mpicoll._calls.agreement import Agreement
 from mpicoll._calls.arguments import NUMPY, Arrays, Input, Output
+from mpicoll._calls.folds import reductions
 from mpicoll._calls.plan import Plan
 from mpicoll._engine._native import DEVICE, EXACT, FAULTY, IN_PLACE, UNSIZED, Operation
 from mpicoll._engine.call import (
@@ -42,6 +43,8 @@ def plan(agreement: Agreement, call: Call) -> Plan:
         output = _prepare_receiver(step, call.x if kind is BROADCAST else None, call.out, arrays)
     elif kind is not BARRIER:
         x = _read(call, size, arrays)
+        if kind in REDUCTIONS and reductions.takes(call):
+            return reductions.plan(agreement, call, step.root, x)
         try:
             output = _prepare_sender(step, call, x, rank, size, arrays)
         except TypeError:

@@ -17,17 +17,23 @@ from mpicoll._calls import entries, exact, nesting
 from mpicoll._calls.agreement import Agreement
 from mpicoll._calls.batches import Batch
 from mpicoll._calls.entries import Listing
+from mpicoll._calls.folds.functions import Entry, Function
+from mpicoll._calls.folds.staging import Staging
+from mpicoll._calls.folds.tree import Tree
 from mpicoll._calls.fusion import BYTE, Bundle, bundles_of
 from mpicoll._calls.plan import Plan
 from mpicoll._engine._native import BUCKET_BYTES, DEVICE, EXACT, FAULTY, HOST, UNSIZED, Operation
 from mpicoll._engine.call import ALLREDUCE, BROADCAST, Call, Kind, checked_rank
 from mpicoll._engine.inner import Program
+from mpicoll._gpu import order as launch_order
 from mpicoll._gpu.step import Step
 from mpicoll.errors import Refusal
 
 
 def plan(agreement: Agreement, call: Call) -> Plan:
     fused = _FusedCall(agreement, call)
+    if callable(call.op):
+        return Plan(fused.apply_function)
     if fused.listing is None or fused.listing.is_hollow:
         return Plan(fused.run)
     plain = fused.plain_call(range(len(fused.listing.specs)), fused.listing.plain_keys)
@@ -56,9 +62,10 @@ class _FusedCall:
         if not has_x and call.out is None:
             agreement.arrays.expect_any_kind()
             return
-        nest, values, outs = nesting.opened(call.x, call.out, self._op, has_x=has_x)
+        op: Any = call.op if callable(call.op) else self._op
+        nest, values, outs = nesting.opened(call.x, call.out, op, has_x=has_x)
         subscripts = nest.subscripts()
-        batch.read(values if has_x else None, outs, subscripts, sends=self._sends, op=self._op)
+        batch.read(values if has_x else None, outs, subscripts, sends=self._sends, op=op)
         self._adopt(Listing(nest, batch.specs, batch.origins))
 
     @property
@@ -107,6 +114,20 @@ class _FusedCall:
             yield from self._agreement.inner.run(self.plain_call(on_host, None))
         return self.deliver()
 
+    def apply_function(self, _: Operation | None) -> Program[Any]:
+        agreement, batch = self._agreement, self._batch
+        launch_order.leave(agreement.arrays.work)
+        yield from self._agree(None)
+        assert self.listing is not None
+        order, staging = self.listing.order, Staging(agreement.router, agreement.arrays)
+        folded = [Entry(batch.specs[i], batch.origins[i], batch.have_python_ints[i]) for i in order]
+        function = Function(agreement, self._call.op, folded)
+        own = yield from function.pack(staging, [batch.sources[index] for index in order])
+        totals = yield from Tree(agreement, function.combine).allreduce(own)
+        for index, total in zip(order, function.unpack(totals), strict=True):
+            yield from staging.copy(batch.targets[index], total)
+        return self.deliver()
+
     def _agree(self, held: Operation | None) -> Program[int]:
         """The flags of all ranks. Raises on all unless their entries agree."""
         agreement, listing = self._agreement, self.listing
@@ -114,7 +135,10 @@ class _FusedCall:
         step.flags |= self.exact_flag
         for place in self._places:
             step.flags |= place
-        met = yield from agreement.meet(step, listing.key if listing else 0, held)
+        key = listing.key if listing else 0
+        if callable(self._call.op):
+            step.op, key = None, key ^ digest(str(self._op))
+        met = yield from agreement.meet(step, key, held)
         if met & FAULTY:
             yield from agreement.explain(step)
             explaining = entries.explain(

@@ -341,6 +341,22 @@ def seal_bytes(mapped: NDArray[Any], /) -> None:
 def traffic() -> tuple[int, int, int]:
     """The sends and receives that this process's engines have given MPI, and the bytes sent."""
 
+def fold_key(array_key: int, initial: NDArray[Any], /) -> int:
+    """Of an exscan with these bytes for its initial; with none, of "argmin" or "argmax"."""
+
+def find_window(values: NDArray[Any], element: int, /) -> tuple[int, int]:
+    """The lowest and highest digit of any sum of a contiguous array's values: core/exact_sum.h.
+
+    `element` is an index in REDUCIBLE, or -1 for long double.
+    """
+
+def add_columns(sums: NDArray[Any], low: int, values: NDArray[Any], element: int, /) -> None:
+    """Each row of `sums` takes a column. Its first digit is `low`, and it covers the window."""
+
+def round_sums(sums: NDArray[Any], low: int, results: NDArray[Any], /) -> None: ...
+def in_ieee_mode(function: Callable[..., _T], /, *arguments: Any) -> _T:
+    """Calls it in the default floating-point mode, whatever the thread has set."""
+
 def view_tensor(tensor: object, /) -> NDArray[Any] | None:
     """The memory of a contiguous CPU tensor that holds its values as they read; else None."""
 

@@ -39,6 +39,8 @@ class Kind(enum.IntEnum):
     SPLIT_BY_NODE = enum.auto()
     DUP = enum.auto()
     DECLARE_GROUPS = enum.auto()
+    FSUM = enum.auto()
+    ALLREDUCE_OBJECT = enum.auto()
     BROADCAST_SHARED = enum.auto()
     ZEROS_SHARED = enum.auto()
     GRID = enum.auto()
@@ -95,6 +97,7 @@ FROM_ROOT = frozenset(
 )
 TO_ROOT = frozenset({REDUCE, GATHER, Kind.GATHERV, Kind.GATHER_OBJECT})
 OF_ONE_ARRAY = frozenset({*(k for k in Kind if k < BROADCAST_OBJECT), Kind.BROADCAST_SHARED})
+OF_ONE_ARRAY |= {Kind.FSUM}
 FUSED = frozenset({Kind.ALLREDUCE_MANY, Kind.BROADCAST_MANY})
 OF_BLOCKS = frozenset({Kind.GRID_SCATTER, Kind.GRID_GATHER, Kind.GRID_ALLGATHER, FILL_HALO})
 FROM_ROOT |= {Kind.GRID_SCATTER}
@@ -136,7 +139,7 @@ class Call(NamedTuple):
     out: Any = None
     op: Any = None
     root: Any = 0
-    counts: Any = None
+    counts: Any = None  # or an exscan's initial, or an fsum's axis
     dst: Any = None
     src: Any = None
     tag: Any = 0

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from mpicoll._arrays.dtypes import Spec
 from mpicoll._arrays.values import IntegerTooLarge
@@ -19,7 +19,7 @@ _MOST_DIFFERENCES = 3
 _UNHARMED = "Nothing was written, and the group still works."
 _ROOTED = FROM_ROOT | TO_ROOT | {Kind.BROADCAST_MANY}
 _STACKED = frozenset({Kind.SCATTER, Kind.REDUCE_SCATTER, Kind.ALLTOALL})
-_RAGGED = frozenset({Kind.GATHERV, Kind.ALLGATHERV, Kind.SCATTERV, Kind.ALLTOALLV})
+_RAGGED = frozenset({Kind.GATHERV, Kind.ALLGATHERV, Kind.SCATTERV, Kind.ALLTOALLV, Kind.FSUM})
 _JOINING = _RAGGED - {Kind.SCATTERV} | {Kind.GATHER, Kind.ALLGATHER, Kind.ALLTOALL}
 _JOINING |= {Kind.GRID_GATHER, Kind.GRID_ALLGATHER}
 
@@ -38,6 +38,11 @@ class Variant(NamedTuple):
     periodic: str | None = None
     halo: str | None = None
     along: str | None = None
+    initial: str | None = None
+    axis: str | None = None
+
+    def with_terms(self, terms: Mapping[str, Any]) -> Variant:
+        return self._replace(**terms)
 
     def __str__(self) -> str:
         parts = zip(self._fields[1:], self[1:], strict=True)
@@ -111,6 +116,17 @@ def diagnose(context: str, by_rank: list[Report] | dict[int, Report]) -> Excepti
     if len(makers) == 1 or (len(calls) == 1 and reports[min(reports)].joins):
         return None
     return _diagnose_variants(context, makers)
+
+
+def diagnose_op(context: str, reports: list[Report]) -> Exception:
+    """For a rank on which the function that was passed as op did not fail."""
+    faulty = [rank for rank, report in enumerate(reports) if report.fault is not None]
+    text = (
+        f"{context}: op failed on {name_ranks(faulty)}. Rank {faulty[0]} raised "
+        f"{reports[faulty[0]].fault}\n{_UNHARMED}"
+    )
+    overflows = all(reports[rank].overflows for rank in faulty)
+    return OverflowError(text) if overflows else PeerError(text, faulty)
 
 
 def diagnose_pieces(

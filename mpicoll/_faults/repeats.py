@@ -27,13 +27,14 @@ REMEDY = (
 _WITH_SHAPE = frozenset(map(str, (Kind.ALLREDUCE, Kind.REDUCE, Kind.BROADCAST)))
 _MAKERS = Kind.CONNECT, Kind.SPLIT, Kind.SPLIT_BY_NODE, Kind.DUP, Kind.DECLARE_GROUPS
 _WITHOUT_DATA = frozenset(map(str, (Kind.BARRIER, Kind.ZEROS_SHARED, Kind.GRID, *_MAKERS)))
-_SUMS = ("sum", "mean", "avg")
+_SUMS = ("sum", "mean", "avg", "add()")
 
 _Key = tuple[str, Any, tuple[int, ...]]
 
 
 def _key(record: CallRecord) -> _Key:
-    return record.call, record.op, (record.shape or ()) if record.call in _WITH_SHAPE else ()
+    op = "sum" if record.call == str(Kind.FSUM) else record.op
+    return record.call, op, (record.shape or ()) if record.call in _WITH_SHAPE else ()
 
 
 def _collectives(group: Any) -> list[CallRecord]:

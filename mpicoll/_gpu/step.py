@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from mpicoll._arrays.buffers import Buffer
 from mpicoll._arrays.dtypes import Origin, Spec
@@ -21,3 +21,5 @@ class Step:
     source: Buffer = None
     target: Buffer = None
     block: int = 0  # bytes of one rank's piece
+    # Further arguments that ranks compare, in words, by their names in diagnosis.Variant.
+    terms: dict[str, str] = field(default_factory=dict)

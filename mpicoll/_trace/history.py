@@ -6,7 +6,7 @@ import operator
 from time import monotonic, time
 from typing import Any, NamedTuple
 
-from mpicoll._arrays.dtypes import REDUCIBLE
+from mpicoll._arrays.dtypes import REDUCIBLE, name_of_op
 from mpicoll._engine import _native
 from mpicoll._engine.call import (
     FROM_ROOT,
@@ -23,7 +23,7 @@ from mpicoll.errors import shorten
 LENGTH = _native.JOURNAL_LENGTH
 
 _WITH_ARRAYS = OF_ONE_ARRAY | {Kind.SEND, Kind.RECV, Kind.SENDRECV}
-_WITH_OP = REDUCTIONS | {Kind.ALLREDUCE_MANY}
+_WITH_OP = REDUCTIONS | {Kind.ALLREDUCE_MANY, Kind.ALLREDUCE_OBJECT}
 _WITH_ROOT = FROM_ROOT | TO_ROOT | {Kind.BROADCAST_MANY}
 
 
@@ -78,7 +78,8 @@ def details_of(call: Call) -> tuple[Any, ...]:
             if not isinstance(error, AttributeError) and is_interruption(error):
                 raise
             dtype = type(array).__name__
-    others = call.op, call.root, call.dst, call.src, call.tag
+    op = name_of_op(call.op) if callable(call.op) else call.op
+    others = op, call.root, call.dst, call.src, call.tag
     return dtype, tuple(shape) if isinstance(shape, tuple) else None, *map(_plain, others)
 
 

@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import cycle
+from math import prod
 from typing import Any
 
 import numpy as np
 
-from mpicoll._arrays.dtypes import OPS, element_of
-from mpicoll.testing.values import Array, draw, fold
+from mpicoll._arrays.dtypes import OPS, RANK_OPS, element_of
+from mpicoll.testing.values import FUNCTIONS, Array, draw, exact_sum, fold
 
-REDUCTIONS = ("allreduce", "reduce", "scan", "exscan", "reduce_scatter", "allreduce_many")
+REDUCTIONS = ("allreduce", "reduce", "scan", "exscan", "reduce_scatter", "allreduce_many", "fsum")
 _ROOTED = ("reduce", "broadcast", "gather", "scatter", "gatherv", "scatterv", "broadcast_many")
 # How `out` is passed. The count has no factor in common with the usual numbers of ranks and sizes.
 _OUTS = ("none", "given", "in place", "none", "strided", "given", "in place")
@@ -67,14 +68,20 @@ def cases_for(
     for dtype in dtypes:
         if name not in REDUCTIONS:
             grid += [(dtype, size, None) for size in sizes]
+        elif name == "fsum":
+            is_real = element_of(dtype).ops and dtype.kind != "c"
+            grid += [(dtype, size, None) for size in sizes if is_real]
         elif ops := [op for op in OPS if op in element_of(dtype).ops]:
             grid += [(dtype, size, ops[(len(grid) + i) % len(ops)]) for i, size in enumerate(sizes)]
             grid += [(dtype, modest, op) for op in ops]
+            others = [*FUNCTIONS, *(RANK_OPS if name in ("allreduce", "reduce") else ())]
+            grid += [(dtype, modest, op) for op in others]
     turns = zip(range(max(len(grid), len(roots), len(_OUTS))), cycle(grid), cycle(_OUTS))
     for number, (dtype, size, op), out in turns:
         # Shifted on each round, so that no root keeps to one size.
         root = roots[(number + number // len(roots)) % len(roots)] if name in _ROOTED else None
         shape = () if size == 1 else (size // 3, 3) if size % 3 == 0 else (size,)
+        out = "given" if out == "in place" and op in RANK_OPS else out
         yield Case(number, dtype, shape, op, root, out)
 
 
@@ -83,6 +90,23 @@ def _folded(case: Case, rank: int, ranks: int) -> Expectation:
     if not ranks:
         return Expectation(case.piece(rank), None)
     return Expectation(case.piece(rank), *fold(map(case.piece, range(ranks)), str(case.op)))
+
+
+def _exscan(case: Case, rank: int, size: int) -> Expectation:
+    if case.number % 3 != 1 or case.op == "mean":
+        return _folded(case, rank, rank)
+    initial = case.piece(size)
+    result, tolerance = fold([initial, *map(case.piece, range(rank))], str(case.op))
+    return Expectation(case.piece(rank), result, tolerance, {"initial": initial})
+
+
+def _fsum(case: Case, rank: int, size: int) -> Expectation:
+    whole = np.concatenate([case.rows(src) for src in range(size)])
+    if case.number % 2:
+        return Expectation(case.rows(rank), np.array(exact_sum(whole.ravel())))
+    columns = whole.reshape(len(whole), prod(case.shape)).T
+    result = np.array(list(map(exact_sum, columns))).reshape(case.shape)
+    return Expectation(case.rows(rank), result, options={"axis": 0})
 
 
 def _reduce_scatter(case: Case, rank: int, size: int) -> Expectation:
@@ -170,7 +194,8 @@ EXPECTATIONS: dict[str, Callable[[Case, int, int], Expectation]] = {
     "allreduce": _folded,
     "reduce": lambda case, rank, size: _folded(case, rank, size if rank == case.root else 0),
     "scan": lambda case, rank, _: _folded(case, rank, rank + 1),
-    "exscan": lambda case, rank, _: _folded(case, rank, rank),
+    "exscan": _exscan,
+    "fsum": _fsum,
     "reduce_scatter": _reduce_scatter,
     "broadcast": _broadcast,
     "gather": _gather,

@@ -15,13 +15,14 @@ from mpicoll._engine.call import ANY_SOURCE, ANY_TAG
 from mpicoll.group import Group
 from mpicoll.testing import grids
 from mpicoll.testing.cases import EXPECTATIONS, Case, Expectation, cases_for
-from mpicoll.testing.values import Array, Memory, Wrong, compare, filler
+from mpicoll.testing.values import FUNCTIONS, Array, Memory, Wrong, compare, filler
 
 # Its description, and a function that raises Wrong or returns what has to be equal on all ranks.
 Trial = tuple[str, Callable[[], object]]
 
 _OBJECT_CALLS = tuple(
-    f"{name}_object" for name in ("broadcast", "gather", "allgather", "scatter", "send", "recv")
+    f"{name}_object"
+    for name in ("broadcast", "gather", "allgather", "scatter", "send", "recv", "allreduce")
 )
 WITH_TWINS = (*EXPECTATIONS, "barrier", *grids.CALLS)
 _MESSAGE_CALLS = ("isend_object", "irecv_object", "probe")
@@ -173,6 +174,8 @@ class Trials:
         arguments = _Arguments(case, expected, memory)
         options = {**expected.options, "out": arguments.out}
         options |= {key: v for key, v in (("op", case.op), ("root", case.root)) if v is not None}
+        if case.op in FUNCTIONS:
+            options["op"] = FUNCTIONS[case.op]
         if name in ("send", "recv"):
             if name == "recv" and case.number % 2:
                 expected.details = options["src"]
@@ -182,6 +185,8 @@ class Trials:
             call = partial(_call, group, operation)
             is_keyed = name.endswith("_many") and case.number % 2
             result = (partial(_with_dicts, call) if is_keyed else call)(arguments.x, **options)
+        if name == "fsum" and type(result) is np.float64:
+            result = np.asarray(result)
         values = arguments.judge(result)
         if name.startswith("allreduce"):
             return blake2b(b"".join(array.tobytes() for array in values), digest_size=8).digest()
@@ -218,6 +223,8 @@ class Trials:
             wanted = objects if rank == root else None
         elif operation == "allgather_object":
             result, wanted = group.allgather_object(objects[rank]), objects
+        elif operation == "allreduce_object":
+            result, wanted = group.allreduce_object([objects[rank]]), objects
         elif operation == "scatter_object":
             result = group.scatter_object(objects if rank == root else None, root=root)
             wanted = objects[rank]

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
-from math import prod
+from functools import reduce
+from math import fsum, prod
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from mpicoll._arrays.dtypes import REDUCIBLE
+from mpicoll._arrays.dtypes import RANK_OPS, REDUCIBLE
 
 Array = NDArray[Any]
 
@@ -74,6 +75,10 @@ def fold(arrays: Iterable[Array], op: str) -> tuple[Array, Array | None]:
     """The reduction, and for each element how far rounding in any order may move it."""
     first, *rest = arrays
     dtype, count = first.dtype, len(rest) + 1
+    if op in FUNCTIONS:
+        return np.asarray(reduce(FUNCTIONS[op], rest, first)), None
+    if op in RANK_OPS:
+        return np.asarray(getattr(np, op)([first, *rest], axis=0), np.int64), None
     wide = np.dtype(complex if dtype.kind == "c" else float) if _is_inexact(dtype) else dtype
     total = first.astype(wide)
     with np.errstate(all="ignore"):
@@ -89,6 +94,26 @@ def fold(arrays: Iterable[Array], op: str) -> tuple[Array, Array | None]:
     )
     epsilon = 2.0**-7 if dtype.name == "bfloat16" else float(np.finfo(dtype).eps)
     return total.astype(dtype), 2 * count * epsilon * scale
+
+
+def keep_earlier(earlier: Any, later: Any) -> Any:
+    """It is associative, shows the order, and takes any kind of array."""
+    return earlier
+
+
+# By their names in a case.
+FUNCTIONS: dict[str, Callable[[Any, Any], Any]] = {
+    "np.maximum": np.maximum,
+    "keep_earlier": keep_earlier,
+}
+
+
+def exact_sum(values: Array) -> float:
+    return (
+        fsum(values.astype(float).tolist())
+        if _is_inexact(values.dtype)
+        else float(sum(values.tolist()))
+    )
 
 
 def compare(what: str, actual: Array, wanted: Array, tolerance: Array | None = None) -> None:

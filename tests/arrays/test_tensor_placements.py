@@ -19,7 +19,7 @@ pytestmark = [
 ON_TENSORS = [
     TESTS / f"ranks/test_{name}.py"
     for name in ("cpu_tensors", "many", "messages", "properties", "reductions", "work")
-]
+] + [TESTS / "ranks/test_folds.py", TESTS / "ranks/test_fsum.py"]
 
 
 @pytest.mark.parametrize(

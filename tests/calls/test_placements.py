@@ -46,7 +46,7 @@ def test_each_kernel_set(kernels):
     if _native.select_kernels(kernels) is None:
         pytest.skip(f"this processor has no {kernels}")
     env = {"MPICOLL_TRANSPORT": "shm", "TEST_KERNELS": kernels}
-    run_suite(TESTS / "ranks/test_reductions.py", ranks=2, env=env)
+    run_suite(TESTS / "ranks/test_reductions.py", TESTS / "ranks/test_fsum.py", ranks=2, env=env)
 
 
 def test_a_failing_rank_ends_the_suite(tmp_path):

@@ -147,9 +147,9 @@ def test_a_list_that_holds_itself_is_refused(world):
 def test_a_value_and_its_rank_are_not_taken_apart(world, op):
     for pair in ((0.5, world.rank), (np.int32(1), np.float32(2)), (np.array(0.5), 1, 2)):
         for call in REDUCTIONS:
-            with pytest.raises(TypeError, match=rf"{op}\(group.allgather_object"):
+            with pytest.raises(TypeError, match=rf"allreduce_object\(pair, op={op}.*arg{op}"):
                 getattr(world, call)([pair] * world.size if "scatter" in call else pair, op=op)
-        with pytest.raises(TypeError, match=r"arrays\['best'\].*allgather_object"):
+        with pytest.raises(TypeError, match=r"arrays\['best'\].*allreduce_object"):
             world.allreduce_many({"best": pair}, op=op)
     for columns in ([0.5, 2], (0.5, 2.0), (1, 2)):
         assert world.allreduce(columns, op=op).tolist() == list(columns)

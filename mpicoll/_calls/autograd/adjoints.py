@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from mpicoll._arrays.dtypes import name_of_op
 from mpicoll._arrays.tensors import TORCH
 from mpicoll._calls.autograd import grid_adjoints
 from mpicoll._calls.autograd.trees import Path
@@ -21,7 +22,7 @@ _ONE_SIDED = {
     Kind.GATHER: "allgather",
     Kind.GATHERV: "allgatherv",
     Kind.GRID_GATHER: "allgather",
-    Kind.EXSCAN: "scan(x) - x",
+    Kind.EXSCAN: "scan, or exscan with initial=0",
 }
 
 
@@ -34,16 +35,24 @@ class Forward(NamedTuple):
     in_pieces: bool  # the input was a list with an array for each rank
     rows: int  # of the input of an allgatherv
     halo: Any = None  # of a grid's call
+    shape: tuple[int, ...] = ()  # of the input of an fsum, or of an exscan's initial
 
     @classmethod
     def of(cls, call: Call, *, in_pieces: bool) -> Forward:
         rows = len(call.x) if call.kind in (Kind.GATHERV, Kind.ALLGATHERV) else 0
         halo = call.counts if call.kind in OF_BLOCKS else None
-        return cls(call.kind, call.op in _MEANS, call.root, in_pieces, rows, halo)
+        shape = _shape_of({Kind.FSUM: call.x, Kind.EXSCAN: call.counts}.get(call.kind))
+        return cls(call.kind, call.op in _MEANS, call.root, in_pieces, rows, halo, shape)
 
     @property
     def op(self) -> str:
         return "mean" if self.is_mean else "sum"
+
+
+def _shape_of(x: Any) -> tuple[int, ...]:
+    if isinstance(x, (list, tuple)):
+        return (len(x), *(_shape_of(x[0]) if x else ()))
+    return tuple(getattr(x, "shape", ()))
 
 
 # `group` may be a wrapper that swallows errors, so that any call may give None.
@@ -59,6 +68,18 @@ def _scan(group: Any, forward: Forward, gradients: Gradients) -> Gradients:
     share = gradient / count if forward.is_mean else gradient
     pieces = [share] * count + [share.new_zeros(share.shape)] * (group.size - count)
     return {(): group.reduce_scatter(pieces)}
+
+
+def _exscan(group: Any, forward: Forward, gradients: Gradients) -> Gradients:
+    """Its inputs are `x` and `initial`, which is one of the terms on each rank."""
+    rank, gradient = group.rank, gradients[()]
+    pieces = [gradient] * rank + [gradient.new_zeros(gradient.shape)] * (group.size - rank)
+    return {(0,): group.reduce_scatter(pieces), (1,): gradient.sum_to_size(forward.shape)}
+
+
+def _fsum(group: Any, forward: Forward, gradients: Gradients) -> Gradients:
+    total = group.allreduce(gradients[()])
+    return {} if total is None or 0 in forward.shape else {(): total.expand(forward.shape)}
 
 
 def _reduce_scatter(group: Any, forward: Forward, gradients: Gradients) -> Gradients:
@@ -127,6 +148,8 @@ def _broadcast_many(group: Any, forward: Forward, gradients: Gradients) -> Gradi
 ADJOINTS: dict[Kind, Callable[[Any, Forward, Gradients], Gradients]] = {
     Kind.ALLREDUCE: _allreduce,
     Kind.SCAN: _scan,
+    Kind.EXSCAN: _exscan,
+    Kind.FSUM: _fsum,
     Kind.REDUCE_SCATTER: _reduce_scatter,
     Kind.BROADCAST: _broadcast,
     Kind.ALLGATHER: _allgather,
@@ -151,11 +174,12 @@ def obstacle(call: Call, size: int) -> str | None:
     """Why this call has no adjoint, and the remedy; None if it has one."""
     is_reduction = call.kind in REDUCTIONS or call.kind is Kind.ALLREDUCE_MANY
     if is_reduction and call.op not in ("sum", *_MEANS):
+        op = name_of_op(call.op) if callable(call.op) else repr(call.op)
         return (
-            f'op={call.op!r} has no gradient; only "sum" and "mean" have. Use allgather, and '
+            f'op={op} has no gradient; only "sum" and "mean" have. Use allgather, and '
             "combine its rows with torch"
         )
-    if call.kind in _ONE_SIDED and size > 1:
+    if call.kind in _ONE_SIDED and size > 1 and call.counts is None:
         return (
             "the ranks that got None cannot take part in backward(), so their gradients would be "
             f"lost. Use {_ONE_SIDED[call.kind]}, and call backward() on every rank"

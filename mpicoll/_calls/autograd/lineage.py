@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from mpicoll._arrays.dtypes import RANK_OPS
 from mpicoll._arrays.tensors import TORCH
 from mpicoll._calls.arguments import is_pieces
 from mpicoll._calls.autograd import trees
@@ -20,7 +21,7 @@ from mpicoll.errors import CollectiveError, MismatchError, name_call
 
 _SCATTERS = Kind.SCATTER, Kind.SCATTERV, Kind.GRID_SCATTER
 _BROADCASTS = Kind.BROADCAST, Kind.BROADCAST_MANY
-_WITH_RESULTS = frozenset({*ADJOINTS, Kind.EXSCAN, Kind.SENDRECV})
+_WITH_RESULTS = frozenset({*ADJOINTS, Kind.SENDRECV})
 _DETACH = "If no gradient is meant to pass, detach() the input"
 
 
@@ -142,8 +143,10 @@ def trace(
     torch = sys.modules.get(TORCH)
     if not torch or call.out is not None or call.kind not in _WITH_RESULTS:
         return None
-    if not torch.is_grad_enabled():
+    if not torch.is_grad_enabled() or (isinstance(call.op, str) and call.op in RANK_OPS):
         return None
+    if call.kind is Kind.EXSCAN and call.counts is not None:
+        call = call._replace(x=(call.x, call.counts))
     inputs = {}
     if not _only_receives(call, rank):
         inputs = {path: x for path, x in trees.leaves(call.x, torch.Tensor) if x.requires_grad}

@@ -20,7 +20,7 @@ def written_by(call: Call, rank: int) -> list[Any]:
     kind = call.kind
     if (
         (kind in TO_ROOT and rank != call.root)
-        or (kind is Kind.EXSCAN and rank == 0)
+        or (kind is Kind.EXSCAN and rank == 0 and call.counts is None)
         or (kind in (Kind.RECV, Kind.SENDRECV) and call.src is None)
     ):
         return []

@@ -99,6 +99,7 @@ CASES = {
         Case("broadcast_object", "other", COLLECTIVES["broadcast"], count=1),
         Case("allgather_object", "other", count=1),
         Case("column", "other", COLLECTIVES["allreduce"], count=256),
+        Case("fsum", "other", count=10**7),
         Case("halo_128", "halos", count=128**2),
         Case("halo_1024", "halos", count=1024**2),
         Case("halo_64_cubed", "halos", count=64**3),
@@ -106,8 +107,10 @@ CASES = {
         Case("sample_sort", "programs", count=1 << 16),
     )
 }
-# Scan runs only by name, so that the fixed cells' mean stays comparable between versions.
+# Scan and fsum run only by name, so that the sets' means stay comparable between versions.
 SETS = {
-    word: [name for name, case in CASES.items() if case.set == word and name != "scan"]
+    word: [
+        name for name, case in CASES.items() if case.set == word and name not in ("scan", "fsum")
+    ]
     for word in ("fixed", "other", "halos", "programs")
 }

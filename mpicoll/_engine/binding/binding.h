@@ -28,6 +28,7 @@ enum {
     GATHERV = MOVEMENT_COUNT, ALLGATHERV, SCATTERV, ALLTOALLV,
     BROADCAST_OBJECT, GATHER_OBJECT, ALLGATHER_OBJECT, SCATTER_OBJECT,
     CONNECT, ALLREDUCE_MANY, BROADCAST_MANY, SPLIT, SPLIT_BY_NODE, DUP, DECLARE_GROUPS,
+    FSUM, ALLREDUCE_OBJECT,
     BROADCAST_SHARED, ZEROS_SHARED,
     GRID, GRID_SCATTER, GRID_GATHER, GRID_ALLGATHER, FILL_HALO,
     SEND, RECV, SENDRECV, SEND_OBJECT, RECV_OBJECT, PROBE, SUBGROUP,
@@ -36,7 +37,7 @@ enum {
 /* Origin in dtypes.py. */
 enum { ORIGIN_NUMPY = 0, ORIGIN_SCALAR = 1, ORIGIN_CPU_TENSOR = 4, ORIGIN_PYTHON_INTS = 5 };
 
-enum { OP_AVG = OP_COUNT, OP_NAMES }; /* another name of the mean */
+enum { OP_AVG = OP_COUNT /* another name of the mean */, OP_ARGMIN, OP_ARGMAX, OP_NAMES };
 enum { OWN_DIMS = 9, JOURNAL_LENGTH = 64 };
 
 /* Call in call.py, but for its kind. */
@@ -116,6 +117,8 @@ typedef struct Operation {
     const struct note *row; /* of a `v` call, where this rank knows it */
     void *blocks;           /* allocated beyond `room`, as a list */
     size_t room_used;
+    bool (*finish)(struct Operation *); /* makes the result of what was folded */
+    void *prepared;                     /* for that */
     /* As given, but a container as it was then. `given_out` is the container itself. */
     PyObject *x, *out, *given_out, *counts, *label;
     PyObject *scratch; /* stands in for a strided `out` */
@@ -232,6 +235,19 @@ bool launches_take(Operation *);
 int launches_advance(void); /* 1 if any got further; -1 on an error */
 bool launches_order_streams(Operation *);
 void launches_conclude(Operation *);
+
+/* folds.c */
+bool describe_fold(Operation *, const struct call *, struct array *shown);
+/* Reads `out`, or allocates, and sets `data`. `element` is the array's own, or one of 8 bytes. */
+bool take_result(Operation *, struct array *, int element);
+PyObject *fold_key(PyObject *module, PyObject *args);
+
+/* fsum.c */
+bool describe_fsum(Operation *, const struct call *, struct array *shown);
+PyObject *find_window(PyObject *module, PyObject *args);
+PyObject *add_columns(PyObject *module, PyObject *args);
+PyObject *round_sums(PyObject *module, PyObject *args);
+PyObject *in_ieee_mode(PyObject *module, PyObject *const *, Py_ssize_t);
 
 /* results.c: a new reference, or NULL with an error. */
 PyArray_Descr *dtype_in(const struct note *);

@@ -355,6 +355,8 @@ bool describe(Operation *operation, const struct call *call, struct array *shown
                (kind != PROBE || describe_probe(operation, call));
     if (kind == FILL_HALO)
         return describe_halo(operation, call, shown);
+    if (kind == FSUM)
+        return describe_fsum(operation, call, shown);
     if (kind == CONNECT || kind > BROADCAST_MANY ||
         !read_below(call->root, size_of(operation), &step->root))
         return false;
@@ -363,6 +365,8 @@ bool describe(Operation *operation, const struct call *call, struct array *shown
         if (!read_op(operation, call->op))
             return false;
         work->op = operation->op == OP_AVG ? OP_MEAN : (enum op)operation->op;
+        if (operation->op > OP_AVG || call->counts != Py_None)
+            return describe_fold(operation, call, shown);
     }
     work->signature.call_key = call_key(operation->label_key, kind, (int)work->op, step->root);
     if (kind < GATHERV)

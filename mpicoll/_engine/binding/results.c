@@ -120,6 +120,8 @@ static PyObject *bare_result(Operation *operation)
         return probe_result(operation);
     if (work->form == MESSAGE && work->message.is_misfit)
         return raise_misfit(operation);
+    if (operation->finish && !operation->finish(operation))
+        return NULL;
     if (work->has_out) {
         if (operation->scratch && PyArray_CopyInto((PyArrayObject *)operation->out,
                                                    (PyArrayObject *)operation->scratch) < 0)

@@ -46,7 +46,8 @@ bool may_enter(Engine *engine)
         is_in_dummy = engine && !engine->core.address.comm;
     if (is_inside)
         problem = "mpicoll was called from a signal handler during a wait. Set a flag in the "
-                  "handler, and make the call once the wait has returned";
+                  "handler, and make the call once the wait has returned. A function that is "
+                  "passed as op may make no calls either";
     else if (engine && engine->core.address.comm && !may_call_mpi())
         problem = MAIN_THREAD_ONLY;
     if (problem)

@@ -72,6 +72,34 @@ COMBINE(xor_bool, uint8_t, (a != 0) ^ (b != 0))
 CONVERT(widen_bfloat16, float, uint16_t, from_bfloat16)
 CONVERT(narrow_bfloat16, uint16_t, float, to_bfloat16)
 
+/* The upper halves hold the exponents, and compare faster. Zero less one is the greatest of all. */
+TARGET static void NAME(span)(int fields[2], const double *values, size_t count)
+{
+    uint32_t least = UINT32_MAX, most = 0;
+    for (size_t i = 0; i < count; i++) {
+        uint64_t magnitude = bits_of_double(values[i]) << 1;
+        uint32_t upper = (uint32_t)(magnitude >> 32), below = (uint32_t)((magnitude - 1) >> 32);
+        most = upper > most ? upper : most;
+        least = below < least ? below : least;
+    }
+    fields[0] = (int)(least >> 21), fields[1] = (int)(most >> 21);
+}
+
+TARGET static void NAME(slice)(int64_t totals[2], double *rest, const double *values, size_t count,
+                               const double rulers[2])
+{
+    double coarse = rulers[0], fine = rulers[1];
+    uint64_t upper = 0, lower = 0;
+    INDEPENDENT for (size_t i = 0; i < count; i++) {
+        double first = values[i] + coarse, left = values[i] - (first - coarse);
+        double second = left + fine;
+        rest[i] = left - (second - fine);
+        upper += bits_of_double(first), lower += bits_of_double(second);
+    }
+    totals[0] = (int64_t)(upper - count * bits_of_double(coarse));
+    totals[1] = (int64_t)(lower - count * bits_of_double(fine));
+}
+
 #define INTEGER_ROW(sign, bits)                                                                  \
     {NAME(sum_##bits), NAME(prod_##bits), NAME(min_##sign##bits), NAME(max_##sign##bits), NULL,  \
      NAME(and_bits), NAME(or_bits), NAME(xor_bits)}
@@ -95,6 +123,7 @@ static const struct kernel_set NAME(kernels) = {
     .widen_float16 = WIDEN_FLOAT16, .narrow_float16 = NARROW_FLOAT16,
     .widen_bfloat16 = NAME(widen_bfloat16), .narrow_bfloat16 = NAME(narrow_bfloat16),
     .divide_float = NAME(divide_float), .divide_double = NAME(divide_double),
+    .span = NAME(span), .slice = NAME(slice),
 };
 
 #undef NAME

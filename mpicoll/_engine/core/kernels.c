@@ -20,6 +20,8 @@ struct kernel_set {
     combine_fn *combine[ELEMENT_COUNT][OP_COUNT];
     convert_fn *widen_float16, *narrow_float16, *widen_bfloat16, *narrow_bfloat16;
     divide_fn *divide_float, *divide_double;
+    __typeof__(kernels_span) *span;
+    __typeof__(kernels_slice) *slice;
 };
 
 static void widen_float16(void *out, const void *in, size_t bytes)
@@ -125,6 +127,17 @@ bool reducer_find(struct reducer *reducer, enum element element, enum op op)
         reducer->divide = doubles ? kernels->divide_double : kernels->divide_float;
     }
     return reducer->combine != NULL;
+}
+
+void kernels_span(int fields[2], const double *values, size_t count)
+{
+    kernels->span(fields, values, count);
+}
+
+void kernels_slice(int64_t totals[2], double *rest, const double *values, size_t count,
+                   const double rulers[2])
+{
+    kernels->slice(totals, rest, values, count, rulers);
 }
 
 /* Input bytes folded at a time: the running total stays in the first-level cache. */

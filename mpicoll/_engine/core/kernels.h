@@ -4,6 +4,7 @@
 
 #include <stdbool.h>
 #include <stddef.h>
+#include <stdint.h>
 
 /* The orders of OPS and REDUCIBLE in dtypes.py. */
 enum op { OP_SUM, OP_PROD, OP_MIN, OP_MAX, OP_MEAN, OP_AND, OP_OR, OP_XOR, OP_COUNT };
@@ -37,5 +38,25 @@ void reducer_fold(const struct reducer *reducer, char *out, const char *const *i
 /* The fold of inputs[0..k] goes to out + k * stride, for every k. */
 void reducer_prefixes(const struct reducer *reducer, char *out, size_t stride,
                       const char *const *inputs, int count, size_t bytes);
+
+/* The rest is for exact_sum.c. */
+
+union double_bits {
+    double value;
+    uint64_t bits;
+};
+
+static inline double double_of(uint64_t bits) { return (union double_bits){.bits = bits}.value; }
+static inline uint64_t bits_of_double(double x) { return (union double_bits){.value = x}.bits; }
+
+/* Exponent fields: at most that of the least value that is not zero, and that of the greatest. */
+void kernels_span(int fields[2], const double *values, size_t count);
+
+enum { SLICE_BITS = 52 };
+
+/* A ruler is 1.5 * 2^52 of some unit, and adding it to a value of up to 2^51 units rounds that to a
+ * whole number of them. Takes those off the values, for each ruler in turn, and counts them. */
+void kernels_slice(int64_t totals[2], double *rest, const double *values, size_t count,
+                   const double rulers[2]);
 
 #endif

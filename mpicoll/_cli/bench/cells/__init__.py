@@ -21,6 +21,7 @@ CELLS: dict[str, type[Cell]] = {
     "broadcast_object": objects.BroadcastObject,
     "allgather_object": objects.AllgatherObject,
     "column": fixed.Column,
+    "fsum": fixed.Fsum,
     "halo_128": halos.Halo,
     "halo_1024": halos.Halo,
     "halo_64_cubed": halos.CubeHalo,

@@ -1,14 +1,17 @@
-"""The fixed-size collectives: blocking, nonblocking, and on a strided column."""
+"""The fixed-size collectives: blocking, nonblocking, and on a strided column; and fsum."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
+from itertools import chain
 from typing import Any
 
+import numpy as np
 from mpi4py import MPI
 from numpy.typing import NDArray
 
-from mpicoll._cli.bench.cells.base import ArrayCell, Run
+from mpicoll._cli.bench.cells.base import ArrayCell, Cell, Run
 from mpicoll._cli.bench.gloo import Gloo
 
 _MPI_OPS = {
@@ -156,3 +159,32 @@ class Column(CollectiveCell):
         for column, out in self._calls:
             out[...] = column
             call(*positional)
+
+
+class Fsum(Cell):
+    """Beside `np.sum` and an allreduce, which round as they go, and so are not checked."""
+
+    def _prepare(self) -> None:
+        self._values = np.random.default_rng(self._world.rank).normal(size=self._count)
+        self.type, self.piece_bytes = self._values.dtype.name, self._values.nbytes
+        self._total = np.zeros(())
+
+    def _ours(self) -> None:
+        self._world.fsum(self._values, out=self._total)
+
+    def _raw(self) -> None:
+        self._values.sum(out=self._total)
+        self._comm.Allreduce(MPI.IN_PLACE, (self._total, MPI.DOUBLE))
+
+    def _rewrite(self, sample: int) -> None:
+        """The values are too many to stay in a cache."""
+
+    def _wrong_in(self, run: Run) -> int:
+        if run != self._ours:
+            return 0
+        # Each rank's sum, as floats whose own sum is exactly that.
+        parts: list[float] = []
+        while part := math.fsum(chain(self._values.data, (-p for p in parts))):
+            parts.append(part)
+        run()
+        return int(self._total != math.fsum(chain(*self._comm.allgather(parts))))
