@@ -27,6 +27,7 @@ from mpicoll._engine.call import (
     BROADCAST,
     BROADCAST_MANY,
     BROADCAST_OBJECT,
+    EXCHANGE,
     EXSCAN,
     GATHER,
     GATHER_OBJECT,
@@ -34,6 +35,7 @@ from mpicoll._engine.call import (
     PROBE,
     RECV,
     RECV_OBJECT,
+    REDISTRIBUTE,
     REDUCE,
     REDUCE_SCATTER,
     SCAN,
@@ -409,45 +411,62 @@ class Group(ABC):
         x: A | Values,
         *,
         root: int = 0,
+        axis: int = 0,
         out: Any = None,
         return_counts: Literal[False] = False,
     ) -> A | None: ...
     @overload
-    def gatherv(self, x: Any, *, root: int = 0, out: Any = None, return_counts: bool) -> Any: ...
+    def gatherv(
+        self, x: Any, *, root: int = 0, axis: int = 0, out: Any = None, return_counts: bool
+    ) -> Any: ...
     @frameless
     def gatherv(
-        self, x: Any, *, root: int = 0, out: Any = None, return_counts: bool = False
+        self, x: Any, *, root: int = 0, axis: int = 0, out: Any = None, return_counts: bool = False
     ) -> Any:
-        """(k, *S), k by rank -> all joined along axis 0 on the root, None elsewhere.
+        """(k, *S), k by rank -> all joined on the root, None elsewhere. k stands at `axis`.
 
-        Ranks agree on root, and those with rows on dtype and S. With `return_counts`, the root
-        also gets each k.
+        Ranks agree on root and axis, and those with rows on dtype and S. With `return_counts`, the
+        root also gets each k.
         """
-        return self._run(GATHERV, x, out, None, root, None, None, None, 0, return_counts)
+        return self._run(GATHERV, x, out, None, root, None, None, None, 0, return_counts, axis)
 
     @overload
     def allgatherv(
-        self, x: A | Values, *, out: Any = None, return_counts: Literal[False] = False
+        self,
+        x: A | Values,
+        *,
+        axis: int = 0,
+        out: Any = None,
+        return_counts: Literal[False] = False,
     ) -> A: ...
     @overload
-    def allgatherv(self, x: Any, *, out: Any = None, return_counts: bool) -> Any: ...
+    def allgatherv(self, x: Any, *, axis: int = 0, out: Any = None, return_counts: bool) -> Any: ...
     @frameless
-    def allgatherv(self, x: Any, *, out: Any = None, return_counts: bool = False) -> Any:
-        """(k, *S), k by rank -> all joined along axis 0.
+    def allgatherv(
+        self, x: Any, *, axis: int = 0, out: Any = None, return_counts: bool = False
+    ) -> Any:
+        """(k, *S), k by rank -> all joined. k stands at `axis`.
 
-        Ranks that have rows agree on dtype and S. With `return_counts`, they also get each k.
+        Ranks agree on axis, and those with rows on dtype and S. With `return_counts`, they also get
+        each k.
         """
-        return self._run(ALLGATHERV, x, out, None, 0, None, None, None, 0, return_counts)
+        return self._run(ALLGATHERV, x, out, None, 0, None, None, None, 0, return_counts, axis)
 
     @frameless
     def scatterv(
-        self, x: A | Values | None = None, *, root: int = 0, counts: Any = None, out: Any = None
+        self,
+        x: A | Values | None = None,
+        *,
+        root: int = 0,
+        counts: Any = None,
+        axis: int = 0,
+        out: Any = None,
     ) -> A:
         """(K, *S) on the root, split by `counts` or as `np.array_split`; or N pieces -> (k, *S).
 
-        Ranks agree on root. Each `out` has to fit its piece.
+        K and k stand at `axis`. Ranks agree on root and axis. Each `out` has to fit its piece.
         """
-        return self._run(SCATTERV, x, out, None, root, counts)
+        return self._run(SCATTERV, x, out, None, root, counts, None, None, 0, False, axis)
 
     @frameless
     def alltoallv(self, pieces: Sequence[A | Values] | A, *, out: Any = None) -> list[A]:
@@ -456,6 +475,36 @@ class Group(ABC):
         Pieces that have rows agree on dtype and S.
         """
         return self._run(ALLTOALLV, pieces, out)
+
+    @frameless
+    def redistribute(
+        self, x: A | Values, from_axis: int, to_axis: int, *, counts: Any = None, out: Any = None
+    ) -> A:
+        """This rank's block of an array that is split along `from_axis` -> that along `to_axis`.
+
+        The new blocks have the lengths `counts`, or those of `np.array_split`. Equal axes
+        rebalance. Ranks agree on both axes and counts, and those with rows on dtype and on their
+        shape but for `from_axis`.
+        """
+        return self._run(REDISTRIBUTE, x, out, None, 0, counts, to_axis, None, 0, False, from_axis)
+
+    @overload
+    def exchange(
+        self, rows: A, dst: Any, *, out: Any = None, return_counts: Literal[False] = False
+    ) -> A: ...
+    @overload
+    def exchange(
+        self, rows: Any, dst: Any, *, out: Any = None, return_counts: bool = False
+    ) -> Any: ...
+    @frameless
+    def exchange(self, rows: Any, dst: Any, *, out: Any = None, return_counts: bool = False) -> Any:
+        """Row i goes to rank `dst[i]` -> the rows that came here, by sender and then in order.
+
+        `rows` is an array (k, *S), or a dict or tuple of arrays of one length. Ranks agree on its
+        keys, and those with rows on each dtype and S. With `return_counts`, they also get how many
+        came from each rank.
+        """
+        return self._run(EXCHANGE, rows, out, None, 0, None, dst, None, 0, return_counts)
 
     # One copy for each node
 
@@ -803,56 +852,73 @@ class Group(ABC):
         x: A | Values,
         *,
         root: int = 0,
+        axis: int = 0,
         out: Any = None,
         return_counts: Literal[False] = False,
     ) -> Work[A | None]: ...
     @overload
     def igatherv(
-        self, x: Any, *, root: int = 0, out: Any = None, return_counts: bool
+        self, x: Any, *, root: int = 0, axis: int = 0, out: Any = None, return_counts: bool
     ) -> Work[Any]: ...
     @frameless
     def igatherv(
-        self, x: Any, *, root: int = 0, out: Any = None, return_counts: bool = False
+        self, x: Any, *, root: int = 0, axis: int = 0, out: Any = None, return_counts: bool = False
     ) -> Work[Any]:
-        """(k, *S), k by rank -> all joined along axis 0 on the root, None elsewhere.
+        """(k, *S), k by rank -> all joined on the root, None elsewhere. k stands at `axis`.
 
-        Ranks agree on root, and those with rows on dtype and S. With `return_counts`, the root
-        also gets each k.
+        Ranks agree on root and axis, and those with rows on dtype and S. With `return_counts`, the
+        root also gets each k.
 
         As `gatherv`, but it returns at once. `wait()` gives the result or the error.
         Leave the input and `out` alone until then.
         """
-        return self._submit(GATHERV, x, out, None, root, None, None, None, 0, return_counts)
+        return self._submit(GATHERV, x, out, None, root, None, None, None, 0, return_counts, axis)
 
     @overload
     def iallgatherv(
-        self, x: A | Values, *, out: Any = None, return_counts: Literal[False] = False
+        self,
+        x: A | Values,
+        *,
+        axis: int = 0,
+        out: Any = None,
+        return_counts: Literal[False] = False,
     ) -> Work[A]: ...
     @overload
-    def iallgatherv(self, x: Any, *, out: Any = None, return_counts: bool) -> Work[Any]: ...
+    def iallgatherv(
+        self, x: Any, *, axis: int = 0, out: Any = None, return_counts: bool
+    ) -> Work[Any]: ...
     @frameless
-    def iallgatherv(self, x: Any, *, out: Any = None, return_counts: bool = False) -> Work[Any]:
-        """(k, *S), k by rank -> all joined along axis 0.
+    def iallgatherv(
+        self, x: Any, *, axis: int = 0, out: Any = None, return_counts: bool = False
+    ) -> Work[Any]:
+        """(k, *S), k by rank -> all joined. k stands at `axis`.
 
-        Ranks that have rows agree on dtype and S. With `return_counts`, they also get each k.
+        Ranks agree on axis, and those with rows on dtype and S. With `return_counts`, they also get
+        each k.
 
         As `allgatherv`, but it returns at once. `wait()` gives the result or the error.
         Leave the input and `out` alone until then.
         """
-        return self._submit(ALLGATHERV, x, out, None, 0, None, None, None, 0, return_counts)
+        return self._submit(ALLGATHERV, x, out, None, 0, None, None, None, 0, return_counts, axis)
 
     @frameless
     def iscatterv(
-        self, x: A | Values | None = None, *, root: int = 0, counts: Any = None, out: Any = None
+        self,
+        x: A | Values | None = None,
+        *,
+        root: int = 0,
+        counts: Any = None,
+        axis: int = 0,
+        out: Any = None,
     ) -> Work[A]:
         """(K, *S) on the root, split by `counts` or as `np.array_split`; or N pieces -> (k, *S).
 
-        Ranks agree on root. Each `out` has to fit its piece.
+        K and k stand at `axis`. Ranks agree on root and axis. Each `out` has to fit its piece.
 
         As `scatterv`, but it returns at once. `wait()` gives the result or the error.
         Leave the input and `out` alone until then.
         """
-        return self._submit(SCATTERV, x, out, None, root, counts)
+        return self._submit(SCATTERV, x, out, None, root, counts, None, None, 0, False, axis)
 
     @frameless
     def ialltoallv(self, pieces: Sequence[A | Values] | A, *, out: Any = None) -> Work[list[A]]:
@@ -864,6 +930,46 @@ class Group(ABC):
         Leave the input and `out` alone until then.
         """
         return self._submit(ALLTOALLV, pieces, out)
+
+    @frameless
+    def iredistribute(
+        self, x: A | Values, from_axis: int, to_axis: int, *, counts: Any = None, out: Any = None
+    ) -> Work[A]:
+        """This rank's block of an array that is split along `from_axis` -> that along `to_axis`.
+
+        The new blocks have the lengths `counts`, or those of `np.array_split`. Equal axes
+        rebalance. Ranks agree on both axes and counts, and those with rows on dtype and on their
+        shape but for `from_axis`.
+
+        As `redistribute`, but it returns at once. `wait()` gives the result or the error.
+        Leave the input and `out` alone until then.
+        """
+        return self._submit(
+            REDISTRIBUTE, x, out, None, 0, counts, to_axis, None, 0, False, from_axis
+        )
+
+    @overload
+    def iexchange(
+        self, rows: A, dst: Any, *, out: Any = None, return_counts: Literal[False] = False
+    ) -> Work[A]: ...
+    @overload
+    def iexchange(
+        self, rows: Any, dst: Any, *, out: Any = None, return_counts: bool = False
+    ) -> Work[Any]: ...
+    @frameless
+    def iexchange(
+        self, rows: Any, dst: Any, *, out: Any = None, return_counts: bool = False
+    ) -> Work[Any]:
+        """Row i goes to rank `dst[i]` -> the rows that came here, by sender and then in order.
+
+        `rows` is an array (k, *S), or a dict or tuple of arrays of one length. Ranks agree on its
+        keys, and those with rows on each dtype and S. With `return_counts`, they also get how many
+        came from each rank.
+
+        As `exchange`, but it returns at once. `wait()` gives the result or the error.
+        Leave the input and `out` alone until then.
+        """
+        return self._submit(EXCHANGE, rows, out, None, 0, None, dst, None, 0, return_counts)
 
     @frameless
     def isend(self, x: Any, dst: int | None, *, tag: int = 0) -> Work[None]:

@@ -94,6 +94,8 @@ def test_an_array_in_gives_an_array_out(tmp_path):
         "    assert_type(world.gather(x), Array | None)\n"
         "    assert_type(world.allgatherv(x), Array)\n"
         "    assert_type(world.alltoallv([x, x]), list[Array])\n"
+        "    assert_type(world.redistribute(x, 0, 1), Array)\n"
+        "    assert_type(world.exchange(x, [0]), Array)\n"
         "    assert_type(world.recv(0, out=x), Array)\n"
         "    assert_type(mpicoll.wait_all([world.iscan(x)]), list[Array])\n"
         "    assert_type(world.allreduce(0.5), Any)\n"

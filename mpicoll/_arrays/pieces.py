@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from typing import TypeVar
 
 import numpy as np
 
 from mpicoll._arrays.dtypes import Element, Spec, element_of
+
+T = TypeVar("T")
 
 
 def deciding(rows: Sequence[Spec], are_empty: Sequence[bool]) -> list[int]:
@@ -24,3 +27,23 @@ def widest(elements: Iterable[Element]) -> Element:
     """Of one family, as `np.concatenate` would join them."""
     first, *others = {element.key: element for element in elements}.values()
     return element_of(np.result_type(first.dtype, *(e.dtype for e in others))) if others else first
+
+
+def row_shape(shape: tuple[int, ...], axis: int) -> tuple[int, ...]:
+    """What the pieces that are joined along this axis have in common."""
+    axis %= len(shape)
+    return shape[:axis] + shape[axis + 1 :]
+
+
+def joined_shape(row: Sequence[T], axis: int, length: T) -> tuple[T, ...]:
+    axis %= len(row) + 1
+    return (*row[:axis], length, *row[axis:])
+
+
+def axis_among(ndim: int, axis: int, name: str = "axis", array: str = "x") -> int:
+    """Counted from the front."""
+    if not -ndim <= axis < ndim:
+        raise ValueError(
+            f"{name} must be from {-ndim} to {ndim - 1}, as {array} is {ndim}-d; got {axis}"
+        )
+    return axis % ndim

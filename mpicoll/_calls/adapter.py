@@ -8,7 +8,7 @@ from threading import get_ident
 from typing import Any
 
 from mpicoll._arrays.dtypes import element_of, spec_of
-from mpicoll._calls import fixed, grid_moves, halos, many, membership, objects, ragged, shared
+from mpicoll._calls import exchange, fixed, grid_moves, halos, many, membership, objects, ragged, redistribute, shared
 from mpicoll._calls.agreement import REQUIRES_GRAD, Agreement
 from mpicoll._calls.arguments import Arrays
 from mpicoll._calls.autograd import lineage, versions
@@ -34,6 +34,8 @@ _PLANNERS: dict[Kind, Callable[[Agreement, Call], Plan]] = {
     **dict.fromkeys((Kind.GATHERV, Kind.ALLGATHERV), ragged.plan_gather),
     Kind.SCATTERV: ragged.plan_scatter,
     Kind.ALLTOALLV: ragged.plan_alltoall,
+    Kind.REDISTRIBUTE: redistribute.plan,
+    Kind.EXCHANGE: exchange.plan,
     **dict.fromkeys(objects.KINDS, objects.plan),
     Kind.ALLREDUCE_OBJECT: objects.plan_allreduce,
     Kind.FSUM: fsum.plan,

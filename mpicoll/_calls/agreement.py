@@ -45,7 +45,7 @@ class Agreement:
 
     def meet(self, step: Step, key: int, held: Operation | None = None) -> Program[int]:
         """The flags of all ranks. With `held`, the engine has met them already."""
-        flags, op = step.flags, OP_CODES[step.op] if step.op else 0
+        flags, op = step.flags, OP_CODES[step.op] if step.op else step.axis
         if self.lineage and self.lineage.needs_peers and not self._has_met:
             flags |= REQUIRES_GRAD
         flags |= capture.flag_of(self.arrays.work)

@@ -15,7 +15,7 @@ from mpicoll._arrays.buffers import Buffer
 from mpicoll._arrays.device_buffer import DeviceBuffer
 from mpicoll._arrays.dtypes import Element, Origin, Spec, element_of, numpy_dtype, spec_of
 from mpicoll._arrays.overlap import any_overlap, overlaps_itself
-from mpicoll._arrays.pieces import deciding, widest
+from mpicoll._arrays.pieces import axis_among, deciding, joined_shape, row_shape, widest
 from mpicoll._engine._native import DEVICE, HOST
 from mpicoll._gpu import kinds
 from mpicoll._gpu.device import DeviceChoice, is_cuda_started
@@ -188,8 +188,10 @@ class Arrays:
         self.note_place(view)
         return view
 
-    def read_pieces(self, pieces: Any, count: int, name: str, *, ragged: bool) -> list[Input]:
-        """One array for each rank. If `ragged`, they may differ in their first dimension."""
+    def read_pieces(
+        self, pieces: Any, count: int, name: str, *, ragged: bool, axis: int = 0
+    ) -> list[Input]:
+        """One array for each rank. If `ragged`, they may differ along `axis`."""
         if len(pieces) != count:
             raise ValueError(
                 f"{name} must have {count} pieces, one for each rank; got {len(pieces)}"
@@ -198,15 +200,19 @@ class Arrays:
         for index, piece in enumerate(seen):
             if ragged and not piece.shape:
                 raise ValueError(f"{name}[{index}] is 0-d. Give it a first axis: np.atleast_1d")
-        rows = [spec_of(piece.element, piece.shape[ragged:]) for piece in seen]
-        indices = deciding(rows, [ragged and not piece.shape[0] for piece in seen])
-        _refuse_unlike({index: seen[index] for index in indices}, name, ragged=ragged)
+            if ragged and piece.shape != (0,):
+                axis_among(len(piece.shape), axis, "axis", f"{name}[{index}]")
+        rows = [spec_of(p.element, row_shape(p.shape, axis) if ragged else p.shape) for p in seen]
+        are_empty = [ragged and not piece.shape[axis % len(piece.shape)] for piece in seen]
+        indices = deciding(rows, are_empty)
+        _refuse_unlike({index: seen[index] for index in indices}, name, axis if ragged else None)
         element = widest(seen[index].element for index in indices)
         inputs = {index: self._packed(seen[index]).widened(element) for index in indices}
         if len(inputs) == count:
             return list(inputs.values())
         first = inputs[indices[0]]
-        empty = first._replace(buffer=first.buffer[:0], shape=(0, *first.shape[1:]))
+        shape = joined_shape(rows[indices[0]].shape, axis_among(len(first.shape), axis), 0)
+        empty = first._replace(buffer=_scratch_beside(first.buffer, element, shape), shape=shape)
         return [inputs.get(index, empty) for index in range(count)]
 
     def read_stack(self, x: Any, count: int, *, may_be_list: bool, op: object = None) -> Input:
@@ -340,7 +346,7 @@ def _refuse_scattered(pieces: Sequence[Buffer], name: str) -> None:
         )
 
 
-def _refuse_unlike(pieces: dict[int, Input], name: str, *, ragged: bool) -> None:
+def _refuse_unlike(pieces: dict[int, Input], name: str, axis: int | None) -> None:
     _refuse_scattered([piece.buffer for piece in pieces.values()], name)
     place, first = next(iter(pieces.items()))
     for index, piece in pieces.items():
@@ -349,8 +355,8 @@ def _refuse_unlike(pieces: dict[int, Input], name: str, *, ragged: bool) -> None
                 f"{name}[{index}] has dtype {piece.element.name}, but {name}[{place}] has "
                 f"{first.element.name}. Cast the pieces to one dtype"
             )
-        if piece.shape[ragged:] != first.shape[ragged:]:
-            rule = "may differ only along axis 0" if ragged else "must have one shape"
+        if len({p.shape if axis is None else row_shape(p.shape, axis) for p in (piece, first)}) > 1:
+            rule = "must have one shape" if axis is None else f"may differ only along axis {axis}"
             raise ValueError(
                 f"{name}[{index}] has shape {piece.shape}, but {name}[{place}] has {first.shape}. "
                 f"The pieces {rule}"

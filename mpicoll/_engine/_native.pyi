@@ -11,8 +11,8 @@ _T = TypeVar("_T")
 
 # A communicator's handle, the members' ranks in it, this rank's place among them, the first tag.
 Address: TypeAlias = tuple[int, tuple[int, ...], int, int]
-# Its serial, its number, kind, (dtype, shape, op, root, dst, src, tag), label, monotonic time,
-# whether it has ended, and the error's text. A tensor's dtype is an index in REDUCIBLE.
+# Its serial, its number, kind, (dtype, shape, op, root, dst, src, tag, axes), label, monotonic
+# time, whether it has ended, and the error's text. A tensor's dtype is an index in REDUCIBLE.
 Entry: TypeAlias = tuple[int, int, Kind, tuple[Any, ...], str, float, bool, str | None]
 
 FAULTY: int

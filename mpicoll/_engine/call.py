@@ -28,6 +28,8 @@ class Kind(enum.IntEnum):
     ALLGATHERV = enum.auto()
     SCATTERV = enum.auto()
     ALLTOALLV = enum.auto()
+    REDISTRIBUTE = enum.auto()
+    EXCHANGE = enum.auto()
     BROADCAST_OBJECT = enum.auto()
     GATHER_OBJECT = enum.auto()
     ALLGATHER_OBJECT = enum.auto()
@@ -77,6 +79,8 @@ GATHERV: Final = Kind.GATHERV
 ALLGATHERV: Final = Kind.ALLGATHERV
 SCATTERV: Final = Kind.SCATTERV
 ALLTOALLV: Final = Kind.ALLTOALLV
+REDISTRIBUTE: Final = Kind.REDISTRIBUTE
+EXCHANGE: Final = Kind.EXCHANGE
 BROADCAST_OBJECT: Final = Kind.BROADCAST_OBJECT
 GATHER_OBJECT: Final = Kind.GATHER_OBJECT
 ALLGATHER_OBJECT: Final = Kind.ALLGATHER_OBJECT
@@ -144,6 +148,7 @@ class Call(NamedTuple):
     src: Any = None
     tag: Any = 0
     with_details: Any = False  # return_counts or return_source
+    axis: Any = 0  # a redistribute has its from_axis here, and its to_axis in `dst`
 
 
 def _checked_integer(value: Any, name: str, limit: int, meaning: str, remedy: str = "") -> int:

@@ -164,7 +164,10 @@ def leading_variants(makers: Mapping[T, list[int]]) -> list[T]:
 
 
 def diagnose_entries(
-    context: str, makers: Mapping[T, list[int]], facts: Mapping[T, dict[str, str]]
+    context: str,
+    makers: Mapping[T, list[int]],
+    facts: Mapping[T, dict[str, str]],
+    what: str = "entries, dtypes and shapes",
 ) -> MismatchError:
     """For a fused call. `facts` has each leading variant's op, length and entries, by name."""
     common, *others = facts.values()
@@ -180,7 +183,7 @@ def diagnose_entries(
         for variant, told in facts.items()
     }
     listed = ", ".join(map(shorten, names)) + (f" and {unnamed} more" if unnamed else "")
-    remedy = "Pass the same op" if names == ["op"] else "Pass the same entries, dtypes and shapes"
+    remedy = "Pass the same op" if names == ["op"] else f"Pass the same {what}"
     return _mismatch(
         f"{context}: ranks differ in {listed}", makers, shown, f"{remedy} on every rank"
     )

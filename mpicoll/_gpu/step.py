@@ -21,5 +21,6 @@ class Step:
     source: Buffer = None
     target: Buffer = None
     block: int = 0  # bytes of one rank's piece
+    axis: int = 0  # of a `v` call, as given
     # Further arguments that ranks compare, in words, by their names in diagnosis.Variant.
     terms: dict[str, str] = field(default_factory=dict)

@@ -47,10 +47,13 @@ class CallRecord(NamedTuple):
     state: str
     """"pending", "done" or "failed"."""
     error: str | None
+    axis: Any = None
+    """Unless it is 0. Of a redistribute, the pair of its from_axis and to_axis."""
 
     @property
     def arguments(self) -> str:
-        values = zip(self._fields[2:10], (*self[2:9], self.label and repr(self.label)), strict=True)
+        names = *self._fields[2:9], "axis", "label"
+        values = zip(names, (*self[2:9], self.axis, self.label and repr(self.label)), strict=True)
         return ", ".join(f"{name}={shorten(str(v))}" for name, v in values if v not in (None, ""))
 
     def __str__(self) -> str:
@@ -79,12 +82,15 @@ def details_of(call: Call) -> tuple[Any, ...]:
                 raise
             dtype = type(array).__name__
     op = name_of_op(call.op) if callable(call.op) else call.op
-    others = op, call.root, call.dst, call.src, call.tag
-    return dtype, tuple(shape) if isinstance(shape, tuple) else None, *map(_plain, others)
+    dst = None if call.kind is Kind.EXCHANGE else _plain(call.dst)
+    others = *map(_plain, (op, call.root, dst, call.src, call.tag)), (_plain(call.axis), dst)
+    return dtype, tuple(shape) if isinstance(shape, tuple) else None, *others
 
 
 def described(entry: _native.Entry) -> CallRecord:
-    _, number, kind, (dtype, shape, op, root, *peers), label, started, has_ended, error = entry
+    _, number, kind, (dtype, shape, op, root, *peers, axes), label, started, has_ended, error = (
+        entry
+    )
     if kind not in _WITH_ARRAYS:
         dtype = shape = None
     is_message = kind in POINT_TO_POINT and kind is not Kind.SUBGROUP
@@ -107,6 +113,7 @@ def described(entry: _native.Entry) -> CallRecord:
         started + time() - monotonic(),
         "pending" if not has_ended else "done" if error is None else "failed",
         error,
+        axes if kind is Kind.REDISTRIBUTE else axes[0] or None,
     )
 
 

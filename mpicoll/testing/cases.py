@@ -161,6 +161,43 @@ def _alltoallv(case: Case, rank: int, size: int) -> Expectation:
     return Expectation([case.rows(rank, p) for p in peers], [case.rows(p, rank) for p in peers])
 
 
+def _along_the_last_axis(expected: Expectation, case: Case) -> Expectation:
+    """In every other case."""
+
+    def turned(rows: Any) -> Any:
+        if isinstance(rows, list):
+            return list(map(turned, rows))
+        return None if rows is None else np.moveaxis(rows, 0, -1).copy()
+
+    if case.number % 2 == 0:
+        return expected
+    options = {**expected.options, "axis": -1}
+    return replace(expected, x=turned(expected.x), result=turned(expected.result), options=options)
+
+
+def _redistribute(case: Case, rank: int, size: int) -> Expectation:
+    whole = np.concatenate([case.rows(src) for src in range(size)])
+    axis = case.number % whole.ndim
+    expected = Expectation(case.rows(rank), np.array_split(whole, size, axis)[rank])
+    expected.options.update(from_axis=0, to_axis=axis)
+    if case.number % 5 == 0:  # all to the last rank
+        expected.options["counts"] = [0] * (size - 1) + [whole.shape[axis]]
+        expected.result = np.split(whole, [0] * (size - 1), axis)[rank]
+    return expected
+
+
+def _exchange(case: Case, rank: int, size: int) -> Expectation:
+    def dst(src: int) -> Array:
+        return (case.number + src - np.arange(case.count(src)) * (case.number % 3)) % size
+
+    pieces = [case.rows(src)[dst(src) == rank] for src in range(size)]
+    expected = Expectation(case.rows(rank), np.concatenate(pieces), options={"dst": dst(rank)})
+    if case.number % 2:
+        expected.options["return_counts"] = True
+        expected.details = [len(piece) for piece in pieces]
+    return expected
+
+
 def _around_a_ring(case: Case, rank: int, size: int) -> Expectation:
     after, before = (rank + 1) % size, (rank - 1) % size
     options = {"dst": after, "src": before, "tag": case.number % 5}
@@ -202,10 +239,12 @@ EXPECTATIONS: dict[str, Callable[[Case, int, int], Expectation]] = {
     "allgather": _gather,
     "scatter": _scatter,
     "alltoall": _alltoall,
-    "gatherv": _gatherv,
-    "allgatherv": _gatherv,
-    "scatterv": _scatterv,
+    "gatherv": lambda case, *place: _along_the_last_axis(_gatherv(case, *place), case),
+    "allgatherv": lambda case, *place: _along_the_last_axis(_gatherv(case, *place), case),
+    "scatterv": lambda case, *place: _along_the_last_axis(_scatterv(case, *place), case),
     "alltoallv": _alltoallv,
+    "redistribute": _redistribute,
+    "exchange": _exchange,
     "allreduce_many": _allreduce_many,
     "broadcast_many": _broadcast_many,
     "send": _around_a_ring,

@@ -18,6 +18,7 @@ SIZED = ["iallreduce", "ibroadcast", "allgatherv", "gatherv", "scatterv", "allto
 SIZED += ["sendrecv", "pingpong", "faces"]
 UNSIZED = ["barrier", "broadcast_object", "allgather_object", "column"]
 HALOS = ["halo_128", "halo_1024", "halo_64_cubed"]
+BLOCKS = ["redistribute_64", "redistribute_2048", "exchange_100", "exchange_100000"]
 PROGRAMS = ["jacobi", "sample_sort"]
 needs_torch = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs torch")
 
@@ -29,7 +30,7 @@ def test_alone_it_starts_ranks_and_writes_table_json_and_plot(tmp_path):
     assert job.returncode == 0, job
     for heading in ("size", "time", "algbw", "busbw", "#wrong", "local", "mpi4py", "speed-up"):
         assert heading in job.stdout
-    assert "[43/43]" in job.stderr
+    assert "[47/47]" in job.stderr
     assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
 
     document = json.loads((tmp_path / "out.json").read_text())
@@ -38,11 +39,11 @@ def test_alone_it_starts_ranks_and_writes_table_json_and_plot(tmp_path):
     for row in document["results"]:
         assert (row["wrong"], row["baseline_wrong"]) == (0, 0)
         assert row["speedup"] == pytest.approx(row["baseline_us"] / row["time_us"])
-        if row["collective"] not in UNSIZED + HALOS + PROGRAMS:
+        if row["collective"] not in UNSIZED + HALOS + BLOCKS + PROGRAMS:
             assert row["algbw"] == pytest.approx(row["size"] / row["time_us"] / 1e3)
         assert row["gloo_us"] is None
 
-    for word, cells in {"fixed": 16, "other": 22, "halos": 3, "programs": 2}.items():
+    for word, cells in {"fixed": 16, "other": 22, "halos": 3, "blocks": 4, "programs": 2}.items():
         rows = [row for row in document["results"] if row["set"] == word]
         summary, worst = document["sets"][word], min(rows, key=lambda row: row["speedup"])
         assert len(rows) == summary["cells"] == cells
@@ -58,13 +59,15 @@ def test_alone_it_starts_ranks_and_writes_table_json_and_plot(tmp_path):
 def test_other_calls_and_programs_are_right_on_one_rank_and_across_nodes(ranks, root):
     options = ["--compare", "--per-rank", "64K", "-n", "1", "-w", "0", "-d", "int64", "-o", "max"]
     job = run_job(
-        ["-m", "mpicoll", "bench", "other", "programs", *options, "-r", root, "--json"],
+        ["-m", "mpicoll", "bench", "other", "blocks", "programs", *options, "-r", root, "--json"],
         ranks=ranks,
         timeout=120,
     )
     assert job.returncode == 0, job
     document = json.loads(job.stdout)
-    names = [name for name in SIZED + UNSIZED + PROGRAMS if (name, ranks) != ("pingpong", 1)]
+    names = [
+        name for name in SIZED + UNSIZED + BLOCKS + PROGRAMS if (name, ranks) != ("pingpong", 1)
+    ]
     rows = [(row["collective"], row["wrong"], row["baseline_wrong"]) for row in document["results"]]
     assert rows == [(name, 0, 0) for name in names]
     setting = document["setting"]

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import operator
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from mpicoll._arrays.dtypes import name_of_op
 from mpicoll._arrays.tensors import TORCH
@@ -16,6 +19,7 @@ from mpicoll._engine.call import OF_BLOCKS, REDUCTIONS, Call, Kind
 Gradients = Mapping[Path, Any]
 
 _MEANS = "mean", "avg"
+_WITH_AXIS = Kind.GATHERV, Kind.ALLGATHERV, Kind.SCATTERV, Kind.REDISTRIBUTE
 # Some ranks get None, and so have nothing to call backward() on. Each with what to use.
 _ONE_SIDED = {
     Kind.REDUCE: "allreduce",
@@ -27,22 +31,29 @@ _ONE_SIDED = {
 
 
 class Forward(NamedTuple):
-    """What an adjoint needs to know of its call. It holds no array."""
+    """What an adjoint needs to know of its call. It holds none of the caller's arrays."""
 
     kind: Kind
     is_mean: bool
     root: int
     in_pieces: bool  # the input was a list with an array for each rank
-    rows: int  # of the input of an allgatherv
+    axis: Any
+    to_axis: Any
+    with_counts: bool
     halo: Any = None  # of a grid's call
     shape: tuple[int, ...] = ()  # of the input of an fsum, or of an exscan's initial
+    # Once the call has learned them: what came from each rank, and the order in which rows left.
+    counts: Sequence[int] = ()
+    order: Any = None
 
     @classmethod
     def of(cls, call: Call, *, in_pieces: bool) -> Forward:
-        rows = len(call.x) if call.kind in (Kind.GATHERV, Kind.ALLGATHERV) else 0
+        to_axis = operator.index(call.dst) if call.kind is Kind.REDISTRIBUTE else None
+        axes = operator.index(call.axis) if call.kind in _WITH_AXIS else None, to_axis
+        is_mean, with_counts = call.op in _MEANS, bool(call.with_details)
         halo = call.counts if call.kind in OF_BLOCKS else None
         shape = _shape_of({Kind.FSUM: call.x, Kind.EXSCAN: call.counts}.get(call.kind))
-        return cls(call.kind, call.op in _MEANS, call.root, in_pieces, rows, halo, shape)
+        return cls(call.kind, is_mean, call.root, in_pieces, *axes, with_counts, halo, shape)
 
     @property
     def op(self) -> str:
@@ -105,16 +116,16 @@ def _alltoall(group: Any, forward: Forward, gradients: Gradients) -> Gradients:
 
 def _allgatherv(group: Any, forward: Forward, gradients: Gradients) -> Gradients:
     (gradient,) = gradients.values()
-    counts = group.allgather(forward.rows)
-    pieces = None if counts is None else group.alltoallv(gradient.split(counts.tolist()))
-    return {(): pieces and sys.modules[TORCH].stack(pieces).sum(0)}
+    pieces = group.alltoallv(gradient.movedim(forward.axis, 0).split(forward.counts))
+    return {(): pieces and sys.modules[TORCH].stack(pieces).sum(0).movedim(0, forward.axis)}
 
 
 def _scatterv(group: Any, forward: Forward, gradients: Gradients) -> Gradients:
-    rows, counts = group.gatherv(gradients[()], root=forward.root, return_counts=True) or (None, [])
+    joined = group.gatherv(gradients[()], root=forward.root, axis=forward.axis, return_counts=True)
+    rows, counts = joined or (None, [])
     if rows is None or not forward.in_pieces:
         return {(): rows}
-    return {(rank,): piece for rank, piece in enumerate(rows.split(counts))}
+    return {(rank,): piece for rank, piece in enumerate(rows.split(counts, forward.axis))}
 
 
 def _alltoallv(group: Any, forward: Forward, gradients: Gradients) -> Gradients:
@@ -132,7 +143,21 @@ def _grid_allgather(group: Any, forward: Forward, gradients: Gradients) -> Gradi
     return {(): grid_adjoints.allgather(group, forward.halo, gradients[()])}
 
 
+def _redistribute(group: Any, forward: Forward, gradients: Gradients) -> Gradients:
+    axes = forward.to_axis, forward.axis
+    return {(): group.redistribute(gradients[()], *axes, counts=forward.counts)}
+
+
 # With paths for keys, ranks compare which entries require grad.
+
+
+def _exchange(group: Any, forward: Forward, gradients: Gradients) -> Gradients:
+    """Each row goes back to its sender, where the rows arrive in the order in which they left."""
+    rows = {path[forward.with_counts :]: gradient for path, gradient in gradients.items()}
+    returned = group.exchange(rows, np.repeat(np.arange(group.size), forward.counts)) or {}
+    places = np.empty_like(forward.order)
+    places[forward.order] = np.arange(len(places))
+    return {path: gradient[places] for path, gradient in returned.items()}
 
 
 def _allreduce_many(group: Any, forward: Forward, gradients: Gradients) -> Gradients:
@@ -158,6 +183,8 @@ ADJOINTS: dict[Kind, Callable[[Any, Forward, Gradients], Gradients]] = {
     Kind.ALLGATHERV: _allgatherv,
     Kind.SCATTERV: _scatterv,
     Kind.ALLTOALLV: _alltoallv,
+    Kind.REDISTRIBUTE: _redistribute,
+    Kind.EXCHANGE: _exchange,
     Kind.ALLREDUCE_MANY: _allreduce_many,
     Kind.BROADCAST_MANY: _broadcast_many,
     Kind.GRID_SCATTER: _grid_scatter,

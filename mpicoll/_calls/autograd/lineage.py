@@ -70,12 +70,17 @@ class Lineage:
     def hear(self, peers: Peers) -> None:
         self._peers = peers
 
+    def note_cut(self, counts: list[int], order: Any = None) -> None:
+        """What an uneven call has learned, which its backward pass then need not ask again."""
+        self._forward = self._forward._replace(counts=list(counts), order=order)
+
     def _tracked(self, result: Any) -> dict[Path, Any]:
         found = dict(trees.leaves(result))
-        if self._forward.kind not in FUSED:
+        if self._forward.kind not in (*FUSED, Kind.EXCHANGE):
             return {(0,): result[0]} if isinstance(result, tuple) else found  # with its counts
         if self._inputs:
-            paths = {start for path in self._inputs for start in trees.prefixes(path)}
+            lead = (0,) if self._forward.with_counts else ()
+            paths = {(*lead, *start) for path in self._inputs for start in trees.prefixes(path)}
         else:
             paths = {path for path, at in trees.by_position(result) if at in self._peers.entries}
         return {path: array for path, array in found.items() if path in paths}

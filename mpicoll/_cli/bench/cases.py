@@ -103,6 +103,8 @@ CASES = {
         Case("halo_128", "halos", count=128**2),
         Case("halo_1024", "halos", count=1024**2),
         Case("halo_64_cubed", "halos", count=64**3),
+        *(Case(f"redistribute_{side}", "blocks", count=side**2) for side in (64, 2048)),
+        *(Case(f"exchange_{rows}", "blocks", count=rows) for rows in (100, 100_000)),
         Case("jacobi", "programs", count=128 * 128),
         Case("sample_sort", "programs", count=1 << 16),
     )
@@ -112,5 +114,5 @@ SETS = {
     word: [
         name for name, case in CASES.items() if case.set == word and name not in ("scan", "fsum")
     ]
-    for word in ("fixed", "other", "halos", "programs")
+    for word in ("fixed", "other", "halos", "blocks", "programs")
 }

@@ -25,7 +25,7 @@ _Static_assert(sizeof(npy_intp) == sizeof(int64_t), "shapes travel as they are")
 
 /* The rest of Kind in call.py. */
 enum {
-    GATHERV = MOVEMENT_COUNT, ALLGATHERV, SCATTERV, ALLTOALLV,
+    GATHERV = MOVEMENT_COUNT, ALLGATHERV, SCATTERV, ALLTOALLV, REDISTRIBUTE, EXCHANGE,
     BROADCAST_OBJECT, GATHER_OBJECT, ALLGATHER_OBJECT, SCATTER_OBJECT,
     CONNECT, ALLREDUCE_MANY, BROADCAST_MANY, SPLIT, SPLIT_BY_NODE, DUP, DECLARE_GROUPS,
     FSUM, ALLREDUCE_OBJECT,
@@ -39,10 +39,11 @@ enum { ORIGIN_NUMPY = 0, ORIGIN_SCALAR = 1, ORIGIN_CPU_TENSOR = 4, ORIGIN_PYTHON
 
 enum { OP_AVG = OP_COUNT /* another name of the mean */, OP_ARGMIN, OP_ARGMAX, OP_NAMES };
 enum { OWN_DIMS = 9, JOURNAL_LENGTH = 64 };
+enum { MOST_AXES = 64 };
 
 /* Call in call.py, but for its kind. */
 struct call {
-    PyObject *x, *out, *op, *root, *counts, *dst, *src, *tag, *with_details;
+    PyObject *x, *out, *op, *root, *counts, *dst, *src, *tag, *with_details, *axis;
 };
 
 /* An array that can be used as it lies. Not to be copied: `shape` may point at `own_shape`. */
@@ -58,13 +59,14 @@ struct array {
 };
 
 /* In place of `ndim`, for the history. */
-enum { NO_ARRAY = -1, A_LIST = -2, A_TUPLE = -3 };
+enum { NO_ARRAY = -1, A_LIST = -2, A_TUPLE = -3, A_DICT = -4 };
 
 /* A call in the group's history. It holds no array. */
 struct record {
     uint64_t serial, number;
     int64_t started;
     int kind, op, root, dst, src, tag, element, ndim;
+    int axis, to_axis;
     bool has_ended;
     PyObject *dtype, *label, *details, *error;
     npy_intp shape[OWN_DIMS];
@@ -97,6 +99,7 @@ typedef struct Operation {
     Engine *engine;
     struct Operation *next, *next_held; /* in reap.c's lists */
     int kind, shown_kind, op, origin, dst, src, tag, waiters;
+    int axis, to_axis; /* as given */
     bool with_details, is_blocking, is_adapted, is_tracked;
     bool is_held, is_answered /* by Python */, is_abandoned, is_concluded;
     char is_warned, is_dropped, is_launched;
@@ -121,6 +124,7 @@ typedef struct Operation {
     void *prepared;                     /* for that */
     /* As given, but a container as it was then. `given_out` is the container itself. */
     PyObject *x, *out, *given_out, *counts, *label;
+    PyObject *given_dst; /* of an exchange or a redistribute */
     PyObject *scratch; /* stands in for a strided `out` */
     PyObject *references[INLINE_REFERENCES], *more_references;
     PyObject *task, *trace_id, *callbacks;
@@ -207,6 +211,13 @@ bool are_apart(Operation *, const struct entry *, size_t count);
 bool digest_key(PyObject *, uint64_t *digest);
 PyObject *entries_key(PyObject *module, PyObject *args);
 PyObject *many_result(Operation *);
+uint64_t add_entry(uint64_t sum, uint64_t name, uint64_t array_key);
+bool snapshot_container(PyObject **container);
+PyObject **snapshot_by_rank(Operation *, PyObject **list);
+
+/* describe_blocks.c */
+bool describe_blocks(Operation *, const struct call *, struct array *shown);
+PyObject *blocks_result(Operation *);
 
 /* halos.c */
 bool describe_halo(Operation *, const struct call *, struct array *shown);
@@ -252,6 +263,8 @@ PyObject *in_ieee_mode(PyObject *module, PyObject *const *, Py_ssize_t);
 /* results.c: a new reference, or NULL with an error. */
 PyArray_Descr *dtype_in(const struct note *);
 PyObject *make_result(Operation *);
+/* An array of the note's shape, with `rows` at `axis` if there are any. It may take `*data`. */
+PyObject *wrap_result(const struct note *, const uint64_t *rows, int axis, char **data);
 
 /* operation.c */
 Operation *operation_new(Engine *, int kind);

@@ -159,7 +159,7 @@ static bool take_rows(Operation *operation, const struct array *rows)
 }
 
 /* The caller may change a list while the call is pending. */
-static PyObject **snapshot(Operation *operation, PyObject **list)
+PyObject **snapshot_by_rank(Operation *operation, PyObject **list)
 {
     if (PyList_CheckExact(*list))
         Py_SETREF(*list, PyList_GetSlice(*list, 0, PY_SSIZE_T_MAX));
@@ -171,7 +171,7 @@ static PyObject **snapshot(Operation *operation, PyObject **list)
 static bool read_pieces(Operation *operation, bool are_objects)
 {
     struct work *work = &operation->work;
-    PyObject **items = snapshot(operation, &operation->x);
+    PyObject **items = snapshot_by_rank(operation, &operation->x);
     for (int peer = 0; items && peer < size_of(operation); peer++) {
         struct array piece;
         if (!(are_objects ? read_object : read_input)(operation, &piece, items[peer]) ||
@@ -188,7 +188,8 @@ static bool split_rows(Operation *operation, const struct array *x)
     struct work *work = &operation->work;
     size_t size = (size_t)size_of(operation), rows = (size_t)x->shape[0], taken = 0;
     PyObject **counts = NULL;
-    if (operation->counts != Py_None && !(counts = snapshot(operation, &operation->counts)))
+    if (operation->counts != Py_None &&
+        !(counts = snapshot_by_rank(operation, &operation->counts)))
         return false;
     for (size_t peer = 0; peer < size; peer++) {
         size_t count = rows / size + (peer < rows % size);
@@ -213,7 +214,7 @@ static bool read_out_pieces(Operation *operation)
 {
     struct step *step = &operation->work.step;
     size_t size = (size_t)size_of(operation);
-    PyObject **items = snapshot(operation, &operation->out);
+    PyObject **items = snapshot_by_rank(operation, &operation->out);
     struct entry *entries = operation_allocate(operation, 2 * size * sizeof *entries);
     size_t count = 0;
     for (size_t peer = 0; items && entries && peer < size; peer++) {
@@ -337,6 +338,7 @@ bool describe(Operation *operation, const struct call *call, struct array *shown
 {
     static const enum movement MOVEMENTS[] = {
         [GATHERV] = GATHER, ALLGATHER, SCATTER, ALLTOALL,
+        [REDISTRIBUTE] = ALLGATHER, ALLTOALL, /* of their counts */
         [BROADCAST_OBJECT] = BROADCAST, GATHER, ALLGATHER, SCATTER,
         [ALLREDUCE_MANY] = ALLREDUCE, BROADCAST,
     };
@@ -372,6 +374,9 @@ bool describe(Operation *operation, const struct call *call, struct array *shown
     if (kind < GATHERV)
         return kind == BARRIER || describe_fixed(operation, call, shown) ||
                describe_launch(operation, shown);
+    if (kind <= EXCHANGE &&
+        (kind >= REDISTRIBUTE || !PyLong_CheckExact(call->axis) || count_in(call->axis)))
+        return describe_blocks(operation, call, shown);
     if (kind == BROADCAST_OBJECT)
         return describe_broadcast_object(operation, call);
     return kind >= ALLREDUCE_MANY ? describe_many(operation, call)

@@ -30,6 +30,7 @@ void journal_begin(Operation *operation, const struct array *shown, PyObject *de
     record->op = operation->op;
     record->root = work->step.root;
     record->dst = operation->dst, record->src = operation->src, record->tag = operation->tag;
+    record->axis = operation->axis, record->to_axis = operation->to_axis;
     record->has_ended = false;
     record->ndim = shown->ndim;
     record->element = shown->element;
@@ -71,12 +72,14 @@ static PyObject *details_of(const struct record *record)
     PyObject *dtype = record->dtype ? Py_NewRef(record->dtype)
                       : has_array   ? PyLong_FromLong(record->element)
                       : record->ndim == NO_ARRAY ? Py_NewRef(Py_None)
+                      : record->ndim == A_DICT   ? PyUnicode_FromString("dict")
                       : PyUnicode_FromString(record->ndim == A_LIST ? "list" : "tuple");
-    return Py_BuildValue("NNOiNNN", dtype,
+    return Py_BuildValue("NNOiNNN(ii)", dtype,
                          has_shape ? PyArray_IntTupleFromIntp(record->ndim, record->shape)
                                    : Py_NewRef(Py_None),
                          PyTuple_GET_ITEM(hooks.op_names, record->op), record->root,
-                         as_peer(record->dst), as_peer(record->src), as_tag(record->tag));
+                         as_peer(record->dst), as_peer(record->src), as_tag(record->tag),
+                         record->axis, record->to_axis);
 }
 
 PyObject *journal_entry(const struct record *live)

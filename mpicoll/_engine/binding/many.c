@@ -34,7 +34,7 @@ bool digest_key(PyObject *key, uint64_t *digest)
 }
 
 /* A sum, so that a dict's order does not count. */
-static uint64_t add_entry(uint64_t sum, uint64_t name, uint64_t array_key)
+uint64_t add_entry(uint64_t sum, uint64_t name, uint64_t array_key)
 {
     return sum + mix(mix(name, 2), array_key);
 }
@@ -113,7 +113,7 @@ APART bool are_apart(Operation *operation, const struct entry *entries, size_t c
 }
 
 /* The caller may change a container while the call is pending. */
-static bool snapshot(PyObject **container)
+bool snapshot_container(PyObject **container)
 {
     if (PyList_CheckExact(*container))
         Py_SETREF(*container, PyList_GetSlice(*container, 0, PY_SSIZE_T_MAX));
@@ -186,11 +186,11 @@ APART bool describe_many(Operation *operation, const struct call *call)
     struct work *work = &operation->work;
     bool has_x = call->x != Py_None, has_out = call->out != Py_None;
     bool sends = flows(&work->step, operation->engine->core.address.rank, 0);
-    if ((!has_x && (sends || !has_out)) || (has_x && !snapshot(&operation->x)))
+    if ((!has_x && (sends || !has_out)) || (has_x && !snapshot_container(&operation->x)))
         return false;
     if (call->out == call->x)
         Py_SETREF(operation->out, Py_NewRef(operation->x));
-    else if (has_out && !snapshot(&operation->out))
+    else if (has_out && !snapshot_container(&operation->out))
         return false;
     PyObject *lead = has_x ? operation->x : operation->out, *outs = operation->out;
     bool is_dict = PyDict_CheckExact(lead);

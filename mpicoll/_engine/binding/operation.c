@@ -95,6 +95,7 @@ void operation_release(Operation *self)
     Py_CLEAR(self->out);
     Py_CLEAR(self->given_out);
     Py_CLEAR(self->counts);
+    Py_CLEAR(self->given_dst);
     Py_CLEAR(self->scratch);
     Py_CLEAR(self->old_dtype);
     Py_CLEAR(self->task);
@@ -297,11 +298,11 @@ static PyObject *or_none(PyObject *object) { return object ? object : Py_None; }
 static PyObject *get_call(Operation *self, UNUSED void *closure)
 {
     bool has_op = self->work.is_collective && is_reduction(self->work.step.movement);
-    return Py_BuildValue("OOOOiOOOiO", PyTuple_GET_ITEM(hooks.kinds, self->kind), or_none(self->x),
+    return Py_BuildValue("OOOOiOOOiOi", PyTuple_GET_ITEM(hooks.kinds, self->kind), or_none(self->x),
                          or_none(self->out),
                          has_op ? PyTuple_GET_ITEM(hooks.op_names, self->op) : Py_None,
-                         self->work.step.root, or_none(self->counts), Py_None, Py_None, 0,
-                         self->with_details ? Py_True : Py_False);
+                         self->work.step.root, or_none(self->counts), or_none(self->given_dst),
+                         Py_None, 0, self->with_details ? Py_True : Py_False, self->axis);
 }
 
 static PyObject *get_transfers(Operation *self, UNUSED void *closure)

@@ -14,13 +14,13 @@ PyArray_Descr *dtype_in(const struct note *note)
 
 static void free_capsule(PyObject *capsule) { free(PyCapsule_GetPointer(capsule, NULL)); }
 
-/* An array of the note's shape, after `rows` if there are any. It may take `*data` over. */
-APART static PyObject *wrap(const struct note *note, const uint64_t *rows, char **data)
+APART PyObject *wrap_result(const struct note *note, const uint64_t *rows, int axis, char **data)
 {
     npy_intp shape[NPY_MAXDIMS + UINT8_MAX];
     int lead = rows != NULL;
-    shape[0] = rows ? (npy_intp)*rows : 0;
-    memcpy(shape + lead, note->shape, note->ndim * sizeof *shape);
+    shape[axis] = rows ? (npy_intp)*rows : 0;
+    for (int kept = 0; kept < note->ndim; kept++)
+        shape[kept + (lead && kept >= axis)] = note->shape[kept];
     size_t bytes = note_payload(note) * (rows ? *rows : 1);
     PyArray_Descr *dtype = dtype_in(note);
     bool is_copied = bytes <= COPIED_BYTES;
@@ -68,7 +68,8 @@ static PyObject *as_object(Operation *operation, int peer)
 static PyObject *as_array(Operation *operation, int peer)
 {
     struct work *work = &operation->work;
-    return wrap(operation->row, &work->uneven.received[peer], &work->step.receives[peer].data);
+    return wrap_result(operation->row, &work->uneven.received[peer], 0,
+                       &work->step.receives[peer].data);
 }
 
 static PyObject *by_rank(Operation *operation, PyObject *(*make)(Operation *, int))
@@ -89,13 +90,15 @@ APART static PyObject *of_uneven(Operation *operation)
     struct work *work = &operation->work;
     struct step *step = &work->step;
     uint64_t rows = 0;
+    if (work->uneven.blocks)
+        return blocks_result(operation);
     if (operation->kind == SCATTER_OBJECT)
         return unpickled((struct piece){step->target, step->block});
     if (operation->kind > ALLTOALLV || step->movement == ALLTOALL)
         return by_rank(operation, operation->kind > ALLTOALLV ? as_object : as_array);
     for (int peer = 0; peer < (step->receives ? operation->engine->core.address.size : 1); peer++)
         rows += work->uneven.received[peer];
-    return wrap(work->learned ? work->learned : operation->row, &rows, &step->target);
+    return wrap_result(work->learned ? work->learned : operation->row, &rows, 0, &step->target);
 }
 
 RARE static PyObject *raise_misfit(Operation *operation)
@@ -136,7 +139,7 @@ static PyObject *bare_result(Operation *operation)
         (operation->kind == BROADCAST_OBJECT || operation->kind == RECV_OBJECT))
         return unpickled((struct piece){work->step.target, note_payload(work->learned)});
     if (work->owns_target)
-        return wrap(work->learned, NULL, &work->step.target);
+        return wrap_result(work->learned, NULL, 0, &work->step.target);
     if (operation->result && operation->kind < GATHERV && is_number(operation->x))
         return PyArray_Return((PyArrayObject *)Py_NewRef(operation->result));
     return Py_NewRef(operation->result ? operation->result : Py_None);

@@ -22,7 +22,7 @@ static int read_call(struct call *call, PyObject *const *args, Py_ssize_t nargs)
 #define FIELD(index, otherwise) (nargs > index ? args[index] : otherwise)
     *call = (struct call){FIELD(1, Py_None), FIELD(2, Py_None), FIELD(3, Py_None), FIELD(4, zero),
                           FIELD(5, Py_None), FIELD(6, Py_None), FIELD(7, Py_None), FIELD(8, zero),
-                          FIELD(9, Py_False)};
+                          FIELD(9, Py_False), FIELD(10, zero)};
     return (int)kind;
 }
 

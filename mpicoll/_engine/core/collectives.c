@@ -1,4 +1,5 @@
 /* The road of every collective: meet, with small payloads riding along; then move what did not. */
+#include "blocks.h"
 #include "copy.h"
 #include "engine.h"
 #include "float_mode.h"
@@ -134,7 +135,9 @@ APART static void post_uneven(struct engine *engine, const struct work *work)
     const struct step *step = &work->step;
     size_t counts = counts_of(link, step, link->rank), table = 0;
     size_t data = sum_of(work->uneven.sent, counts) * work->uneven.row_bytes;
-    if (step->movement == GATHER && link->rank == step->root)
+    if (work->uneven.blocks)
+        data = blocks_riding_bytes(link, work->uneven.blocks);
+    else if (step->movement == GATHER && link->rank == step->root)
         data = 0;
     if (tables_ride(link, step))
         table = table_bytes(link, step, link->rank);
@@ -149,7 +152,9 @@ APART static void post_uneven(struct engine *engine, const struct work *work)
                table - counts * sizeof(uint64_t));
         at += table;
     }
-    for (size_t peer = 0; data && peer < counts; peer++) {
+    if (data && work->uneven.blocks)
+        blocks_load(link, work->uneven.blocks, at);
+    for (size_t peer = 0; data && !work->uneven.blocks && peer < counts; peer++) {
         struct piece piece = piece_for(step, (int)peer);
         copy_piece((struct piece){at, piece.bytes}, piece.data);
         at += piece.bytes;
@@ -334,6 +339,28 @@ static uint64_t tabled_count(const struct engine *engine, const struct step *ste
     return table_of(engine, step, from)[scatters(step->movement) ? to : 0];
 }
 
+/* What a rank gets of all that the ranks have counted. */
+static uint64_t share_of(const struct work *work, uint64_t total, int rank)
+{
+    const struct blocks *blocks = work->uneven.blocks;
+    return blocks && blocks->rebalances ? blocks_share(blocks, total, rank) : total;
+}
+
+/* The rows for a receiver's nth room. An exchange has only one, for those of all senders. */
+static uint64_t rows_for(const struct engine *engine, const struct work *work, size_t nth, int to,
+                         uint64_t total)
+{
+    const struct step *step = &work->step;
+    uint64_t rows = 0;
+    if (!scatters(step->movement))
+        return share_of(work, total, to);
+    if (!work->uneven.blocks)
+        return tabled_count(engine, step, nth, to);
+    for (size_t sender = 0; sender < senders_of(engine->link, step); sender++)
+        rows += tabled_count(engine, step, sender, to);
+    return rows;
+}
+
 /* Takes this rank's counts from the tables. Returns whether every rank's `out` fits. */
 static bool read_tables(struct engine *engine, struct work *work)
 {
@@ -349,9 +376,10 @@ static bool read_tables(struct engine *engine, struct work *work)
     for (int to = 0; to < link->size; to++) {
         const uint64_t *room = table_of(engine, step, to) + counts_of(link, step, to);
         for (size_t nth = 0; nth < rooms; nth++) {
-            uint64_t rows = scatters(step->movement) ? tabled_count(engine, step, nth, to) : total;
-            all_fit &= !room[nth] || room[nth] == room_key(engine->met.data_key, rows);
-            most = scatters(step->movement) ? larger(most, rows) : most;
+            all_fit &= !room[nth] || room[nth] == room_key(engine->met.data_key,
+                                                           rows_for(engine, work, nth, to, total));
+            if (scatters(step->movement))
+                most = larger(most, tabled_count(engine, step, nth, to));
         }
     }
     engine->longest = most * work->uneven.row_bytes;
@@ -363,17 +391,26 @@ static bool own_rooms_fit(struct engine *engine, const struct work *work)
 {
     const struct link *link = engine->link;
     const struct step *step = &work->step;
-    size_t senders = senders_of(link, step), rooms = rooms_of(link, step);
+    size_t senders = senders_of(link, step), rooms = work->uneven.blocks ? 1 : rooms_of(link, step);
     bool fit = true;
     engine->longest = 0;
     for (size_t nth = 0; nth < counts_of(link, step, link->rank); nth++)
         engine->longest = larger(engine->longest, work->uneven.sent[nth] * work->uneven.row_bytes);
     for (size_t nth = 0; nth < rooms && work->has_out; nth++) {
-        uint64_t rows =
-            rooms > 1 ? work->uneven.received[nth] : sum_of(work->uneven.received, senders);
+        uint64_t rows = rooms > 1
+                            ? work->uneven.received[nth]
+                            : share_of(work, sum_of(work->uneven.received, senders), link->rank);
         fit &= work->uneven.rooms[nth] == room_key(work->signature.data_key, rows);
     }
     return fit;
+}
+
+/* Whether a rebalancing's `counts` add up, which all ranks see alike. */
+static bool adds_up(const struct link *link, const struct work *work)
+{
+    const struct blocks *blocks = work->uneven.blocks;
+    return !blocks || !blocks->rebalances || !blocks->wanted ||
+           sum_of(blocks->wanted, size_of(link)) == sum_of(work->uneven.received, size_of(link));
 }
 
 static void lay_out(const struct link *link, struct work *work)
@@ -411,9 +448,12 @@ static void unload_uneven(struct engine *engine, const struct work *work)
         const uint64_t *table = table_of(engine, step, peer);
         size_t before = scatters(step->movement) ? sum_of(table, (size_t)link->rank) : 0;
         const char *data = (const char *)table + table_bytes(link, step, peer);
-        copy_piece(piece_from(step, peer), peer == link->rank
-                                               ? piece_for(step, peer).data
-                                               : data + before * work->uneven.row_bytes);
+        if (work->uneven.blocks)
+            blocks_unload(link, work->uneven.blocks, peer, data);
+        else
+            copy_piece(piece_from(step, peer), peer == link->rank
+                                                   ? piece_for(step, peer).data
+                                                   : data + before * work->uneven.row_bytes);
     }
 }
 
@@ -421,8 +461,10 @@ APART static enum status run_uneven(struct engine *engine, struct work *work)
 {
     struct link *link = engine->link;
     struct step *step = &work->step;
+    struct blocks *blocks = work->uneven.blocks;
     BEGIN(engine->line);
-    RUN(meet(engine, work, step, work->signature.flags | (work->owns_target ? ALLOCATES : 0)));
+    work->signature.flags |= work->owns_target ? ALLOCATES : 0;
+    RUN(meet(engine, work, step, work->signature.flags | (work->lacks_memory ? FAULTY : 0)));
     if (is_upset(engine))
         FINISH();
     engine->is_bulky = engine->met.flags & BULKY;
@@ -440,8 +482,14 @@ APART static enum status run_uneven(struct engine *engine, struct work *work)
         work->met |= IN_PYTHON;
         FINISH();
     }
+    if (!adds_up(link, work)) {
+        work->met |= IN_PYTHON;
+        FINISH();
+    }
     engine->fits = tables_ride(link, step) || own_rooms_fit(engine, work);
-    if (engine->fits)
+    if (engine->fits && blocks)
+        blocks_lay_out(link, work, engine->is_bulky);
+    else if (engine->fits)
         lay_out(link, work);
     if (engine->is_bulky && (!tables_ride(link, step) || engine->met.flags & ALLOCATES)) {
         RUN(confirm(engine, work, engine->fits));
@@ -450,7 +498,9 @@ APART static enum status run_uneven(struct engine *engine, struct work *work)
     }
     AWAIT(has_memory(engine, work));
     step->longest = engine->longest;
-    if (engine->is_bulky)
+    if (engine->is_bulky && blocks)
+        RUN(blocks_move(link, blocks, &engine->cursor, &engine->courier, step->longest));
+    else if (engine->is_bulky)
         RUN(move(engine, step, true));
     else
         unload_uneven(engine, work);

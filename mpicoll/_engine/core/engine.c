@@ -4,6 +4,7 @@
 #include <sched.h>
 #include <sys/mman.h>
 
+#include "blocks.h"
 #include "cluster.h"
 
 char *allocate_result(size_t bytes)
@@ -18,7 +19,9 @@ char *allocate_result(size_t bytes)
 
 void work_free(struct work *work, int size)
 {
-    if (work->owns_target && work->step.movement == ALLTOALL && work->step.receives)
+    if (work->form == UNEVEN && work->uneven.blocks)
+        blocks_free(work);
+    else if (work->owns_target && work->step.movement == ALLTOALL && work->step.receives)
         for (int peer = 0; peer < size; peer++)
             free(work->step.receives[peer].data);
     else if (work->owns_target)

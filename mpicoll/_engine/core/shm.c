@@ -223,13 +223,17 @@ static void expect(struct link *link, int peer, struct piece piece)
     (void)link, (void)peer, (void)piece;
 }
 
+char *shm_slot_for(struct link *link, int peer)
+{
+    struct shm *shm = shm_of(link);
+    return slot_of(shm, link->rank) + shm->place + (size_t)peer * shm->stride;
+}
+
 static void put(struct link *link, int peer, struct piece piece)
 {
     struct shm *shm = shm_of(link);
-    if (shm->stride || !shm->is_written) {
-        char *to = slot_of(shm, link->rank) + shm->place + (size_t)peer * shm->stride;
-        copy_to_peer(&shm->courier, to, piece.data, piece.bytes);
-    }
+    if (shm->stride || !shm->is_written)
+        copy_to_peer(&shm->courier, shm_slot_for(link, peer), piece.data, piece.bytes);
     shm->is_written = true;
 }
 

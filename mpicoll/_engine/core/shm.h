@@ -19,6 +19,9 @@ bool shm_tries_reading(struct link *);
 size_t shm_chunk(int size, size_t longest, bool per_peer, bool is_rooted);
 size_t shm_body_bytes(const struct link *, int rank);
 
+/* Where `put` would copy to, in the round that is open. */
+char *shm_slot_for(struct link *, int peer);
+
 /* From now on no rank starts a meeting or sends a packet. */
 void shm_break(struct link *link);
 

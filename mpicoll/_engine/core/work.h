@@ -95,6 +95,7 @@ struct work {
             /* By peer: the rows that go there; that come from there; and room keys, 0 for no
              * out. */
             uint64_t *sent, *received, *rooms;
+            struct blocks *blocks; /* NULL where each piece is contiguous */
         } uneven;
         struct {
             /* in an order that all ranks share, small ones of a kind together */

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from mpicoll._cli.bench.cases import COLLECTIVES
-from mpicoll._cli.bench.cells import fixed, halos, messages, objects, programs, uneven
+from mpicoll._cli.bench.cells import blocks, fixed, halos, messages, objects, programs, uneven
 from mpicoll._cli.bench.cells.base import Cell
 
 CELLS: dict[str, type[Cell]] = {
@@ -14,6 +14,8 @@ CELLS: dict[str, type[Cell]] = {
     "gatherv": uneven.Gatherv,
     "scatterv": uneven.Scatterv,
     "alltoallv": uneven.Alltoallv,
+    **dict.fromkeys(("redistribute_64", "redistribute_2048"), blocks.Redistribute),
+    **dict.fromkeys(("exchange_100", "exchange_100000"), blocks.Exchange),
     "sendrecv": messages.Sendrecv,
     "pingpong": messages.PingPong,
     "faces": messages.Faces,

@@ -15,6 +15,7 @@ from ._routines import (
     empty,
     from_dlpack,
     stack,
+    take,
     zeros,
 )
 from ._ufuncs import (
@@ -39,5 +40,5 @@ __all__ = [
     "_double", "add", "asarray", "ascontiguousarray", "asfortranarray", "asnumpy", "bitwise_and",
     "bitwise_or", "bitwise_xor", "concatenate", "copyto", "cuda", "divide", "empty", "from_dlpack",
     "isnan", "logical_and", "logical_or", "logical_xor", "maximum", "minimum", "multiply",
-    "ndarray", "not_equal", "stack", "where", "zeros",
+    "ndarray", "not_equal", "stack", "take", "where", "zeros",
 ]  # fmt: skip

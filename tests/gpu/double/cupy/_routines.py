@@ -1,10 +1,10 @@
 """Making, converting and joining arrays."""
 
 import numpy as np
-from simulated_gpu import streams
+from simulated_gpu import operations, streams
 
 from . import _ufuncs
-from ._array import DLPACK_CUDA, assign, ndarray
+from ._array import DLPACK_CUDA, assign, check_on_current_device, ndarray
 from .cuda import Device, MemoryPointer, UnownedMemory, get_current_stream
 
 
@@ -128,6 +128,20 @@ def stack(tup, axis=0, out=None, *, dtype=None, casting="same_kind"):
     _check_arrays(*arrays)
     arrays = [array._seen_as(np.expand_dims(array._region.view, axis)) for array in arrays]
     return concatenate(arrays, axis, out, dtype=dtype, casting=casting)
+
+
+def take(a, indices, axis=None, out=None):
+    _check_arrays(a, indices, out)
+    check_on_current_device(a, indices, out)
+    source, order, target = a._region, indices._region, out._region
+    if axis != 0 or out.dtype != a.dtype or out.shape != (*indices.shape, *a.shape[1:]):
+        raise ValueError("the double takes along axis 0, into an `out` that fits")
+
+    def compute():
+        np.take(source.view, order.view, 0, target.view)
+
+    operations.launch("take", compute, [source, order], target, get_current_stream().ptr)
+    return out
 
 
 def from_dlpack(array, *, device=None, copy=None):
