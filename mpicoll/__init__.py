@@ -61,6 +61,6 @@ if not TYPE_CHECKING:  # so that a type checker still finds misspelt names
 
     def __getattr__(name):
         """Subpackages with heavy dependencies are imported when they are first used."""
-        if name in ("data", "notebook", "testing", "torch"):
+        if name in ("data", "mpi4py", "notebook", "testing", "torch"):
             return import_module(f"mpicoll.{name}")
         raise AttributeError(f"module 'mpicoll' has no attribute {name!r}")

@@ -19,7 +19,7 @@ MODULES = {
 LAYERS = [
     *("errors", "_clock", "_settings", "_tables", "_weak", "_launch", "_engine", "_arrays"),
     *("_trace", "_faults", "_gpu", "_calls", "work", "grid", "group", "_groups", ""),
-    *("data", "testing", "torch", "notebook", "_cli", "__main__"),
+    *("data", "mpi4py", "testing", "torch", "notebook", "_cli", "__main__"),
 ]
 
 

@@ -43,6 +43,11 @@ def add_parser(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) 
         help="go on when a rank dies, and exit with 0 if the survivors finish",
     )
     parser.add_argument(
+        "--mpi4py",
+        action="store_true",
+        help="the program is written for mpi4py: check its calls, as python -m mpicoll.mpi4py does",
+    )
+    parser.add_argument(
         "--launcher",
         choices=LAUNCHERS,
         default="auto",
@@ -106,6 +111,10 @@ def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
         program = ["-m", *program]
     elif not os.path.exists(program[0]):
         parser.error(f"no such script: {program[0]!r} (to run a module, put -m before its name)")
+    if arguments.mpi4py:
+        if arguments.resilient:
+            parser.error("an mpi4py program cannot outlive a rank. Drop --resilient or --mpi4py")
+        program = [*own_module("mpicoll.mpi4py"), *program]
 
     if arguments.ranks is None and not srun.in_allocation(os.environ):
         parser.error("outside a Slurm allocation, this argument is required: -n/--ranks")

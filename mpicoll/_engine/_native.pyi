@@ -20,6 +20,7 @@ UNSIZED: int
 HOST: int
 DEVICE: int
 IN_PLACE: int
+IN_PYTHON: int
 EXACT: int
 QUESTION: int
 BARE_ANSWER: int
@@ -290,6 +291,39 @@ def bind_mpi(
     """False unless a message to self works on `comm`.
 
     `restriction` is 1 if threads have to take turns in MPI, and 2 if only this one may call it.
+    """
+
+def install_mpi4py(
+    name_type: type,
+    in_place: object,
+    datatypes: tuple[tuple[object, int, int, int, int, str], ...],
+    ops: tuple[tuple[object, int], ...],
+    /,
+) -> None:
+    """What the engine may take of mpi4py's calls.
+
+    A datatype comes with its key, its size, its index in REDUCIBLE, a bit for each op that it
+    takes, and the buffer formats that stand for it. An op comes with its index in OPS.
+    """
+
+def mpi4py_runner(engine: Engine, finish: Callable[..., None], /) -> Callable[..., None]:
+    """As `engine.run`. Unless that returns None, `finish` gets its result or error, and the fields.
+
+    From now on the engine's waits never sleep.
+    """
+
+def mpi4py_receiver(
+    post: Callable[..., object],
+    go_on: Callable[..., None],
+    proc_null: int,
+    status_type: type,
+    handle_at: int,
+    status_at: int,
+    /,
+) -> Callable[..., None]:
+    """As Recv. The offsets are those of MPI's own request and status in mpi4py's objects.
+
+    Unless it ends at once, `go_on` gets the request or None, MPI's error code, and the arguments.
     """
 
 def unbind_mpi() -> None: ...

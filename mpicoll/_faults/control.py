@@ -103,10 +103,11 @@ class Control:
         """The peers that are not known to have left."""
         return set(self.peers) - self.goodbyes.keys()
 
-    def ask(self, number: int) -> None:
+    def ask(self, number: int, only: Collection[int] | None = None) -> None:
         self.answers = {n: said for n, said in self.answers.items() if 0 in (n, number)}
         self.answers[number] = {}
-        for peer in self.present - self.roster.known_dead():
+        asked = self.present if only is None else self.present.intersection(only)
+        for peer in asked - self.roster.known_dead():
             self._send(peer, _QUESTION.pack(QUESTION, number))
 
     def probe(self, peer: int, probe: Probe) -> None:

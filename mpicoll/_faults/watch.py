@@ -14,6 +14,7 @@ from mpicoll._faults.cause import Cause
 from mpicoll._faults.control import Control, Transfer, invited_by, transfers_of
 from mpicoll._faults.late_ranks import Whereabouts, at_fault, stray_face, summarise
 from mpicoll._faults.send_cycles import SendCycles
+from mpicoll._trace.history import name_of
 from mpicoll.errors import logger, name_call, name_ranks
 
 # How long ranks get to say where they are. Silence is not death: a rank may have no thread.
@@ -42,6 +43,10 @@ _ALONE_REMEDY = "It is the only rank, so send before you wait"
 
 def _age(operation: Operation, now: float) -> float:
     return now - awake_at(operation.started)
+
+
+def _name(operation: Operation) -> str:
+    return name_of(operation.kind, operation.label)
 
 
 def is_listening(operation: Operation) -> bool:
@@ -180,7 +185,7 @@ class Watch:
             if ranks < set(cause.ranks):  # that rank has heard from more of them
                 return cause
         return Cause(
-            f"{name_ranks(ranks)} {first.manner} without joining {operation.kind}",
+            f"{name_ranks(ranks)} {first.manner} without joining {_name(operation)}",
             "Every rank has to make the same calls before it leaves",
             tuple(ranks),
         )
@@ -310,7 +315,7 @@ class Watch:
     def _timeout(
         self, operation: Operation, roll_call: _RollCall, late: Collection[int], failing: str
     ) -> Cause:
-        limit = f"{operation.kind} within {operation.timeout:g} s"
+        limit = f"{_name(operation)} within {operation.timeout:g} s"
         text, remedy = f"{name_ranks(late)} {failing} {limit}", _LATE_REMEDY
         if not self._control.peers:
             remedy = _ALONE_REMEDY
@@ -325,7 +330,7 @@ class Watch:
         limit = "no limit" if operation.timeout is None else f"a limit of {operation.timeout:g} s"
         logger.warning(
             "mpicoll: %s: rank %d has waited %.0f s for %s, and goes on waiting with %s%s",
-            name_call(str(operation.kind), self._group),
+            name_call(_name(operation), self._group),
             self._control.rank,
             waited,
             name_ranks(late) if late else "the data to arrive",

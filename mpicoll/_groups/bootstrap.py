@@ -44,7 +44,7 @@ _unfinished_copies: dict[int, tuple[MPI.Intracomm, MPI.Request]] = {}
 class Footing:
     link: Link
     control_link: Link
-    public_comm: MPI.Intracomm | None  # on a lane, None until it is asked for
+    public_comm: MPI.Intracomm | None  # it may be None until it is asked for
     engine: _native.Engine
     roster: Roster
     transports: frozenset[str]  # every option that some rank asked for
@@ -89,11 +89,15 @@ def drive(
     return outcome[0] if outcome else None
 
 
-def build(comm: MPI.Intracomm, name: str, transport: str, timeout: float | None) -> Footing:
+def build(
+    comm: MPI.Intracomm, name: str, transport: str, timeout: float | None, *, lends: bool = True
+) -> Footing:
+    """Unless the group `lends` a communicator to its program, it takes one fewer of MPI's."""
     context = name_call("set-up", name)
     roll_call = RollCall(comm, timeout)
+    building = _build(comm, context, transport, roll_call, lends)
     try:
-        if footing := drive(_build(comm, context, transport, roll_call), None, roll_call.is_over):
+        if footing := drive(building, None, roll_call.is_over):
             return footing
     except TransportFailure as failure:
         raise CollectiveError(f"{context}: {failure}.") from None
@@ -171,7 +175,7 @@ def _copy(comm: MPI.Intracomm) -> Program[MPI.Intracomm]:
     return copy
 
 
-def _ranks_in(outer: MPI.Intracomm, inner: MPI.Comm) -> tuple[int, ...]:
+def ranks_in(outer: MPI.Intracomm, inner: MPI.Comm) -> tuple[int, ...]:
     members, everyone = inner.Get_group(), outer.Get_group()
     ranks = tuple(members.Translate_ranks(None, everyone))
     members.Free()
@@ -180,18 +184,19 @@ def _ranks_in(outer: MPI.Intracomm, inner: MPI.Comm) -> tuple[int, ...]:
 
 
 def _footing_on(
-    comm: MPI.Intracomm, roster: Roster, transports: frozenset[str]
+    comm: MPI.Intracomm, roster: Roster, transports: frozenset[str], lends: bool = True
 ) -> Program[Footing]:
-    link, control, public = Link(comm), Link((yield from _copy(comm))), (yield from _copy(comm))
+    link, control = Link(comm), Link((yield from _copy(comm)))
+    public = (yield from _copy(comm)) if lends else None
     return Footing(link, control, public, _engine_on(link, control), roster, transports)
 
 
 def _build(
-    parent: MPI.Intracomm, context: str, transport: str, roll_call: RollCall
+    parent: MPI.Intracomm, context: str, transport: str, roll_call: RollCall, lends: bool
 ) -> Program[Footing]:
     comm = yield from _copy(parent)
-    roster = Roster(comm.rank, _ranks_in(MPI.COMM_WORLD, comm), {}, ())
-    footing = yield from _footing_on(comm, roster, frozenset())
+    roster = Roster(comm.rank, ranks_in(MPI.COMM_WORLD, comm), {}, ())
+    footing = yield from _footing_on(comm, roster, frozenset(), lends)
     with _freed_on_failure(footing):
         offer = transport, this_process(), roll_call.sent()
         offers = yield from Inner(footing.engine).allgather_objects(offer)
@@ -207,7 +212,7 @@ def _build(
             )
         # All ranks are here now, so the one call without a nonblocking form cannot wait long.
         node = comm.Split_type(MPI.COMM_TYPE_SHARED, key=comm.rank)
-        roster.on_node.update({rank: processes[rank] for rank in _ranks_in(comm, node)})
+        roster.on_node.update({rank: processes[rank] for rank in ranks_in(comm, node)})
         node.Free()
         leaders = yield from Inner(footing.engine).run(Call(ALLGATHER, min(roster.on_node)))
         footing.roster = replace(roster, nodes=tuple(leaders.tolist()))

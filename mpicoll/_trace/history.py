@@ -27,6 +27,14 @@ _WITH_OP = REDUCTIONS | {Kind.ALLREDUCE_MANY, Kind.ALLREDUCE_OBJECT}
 _WITH_ROOT = FROM_ROOT | TO_ROOT | {Kind.BROADCAST_MANY}
 
 
+class Alias(str):
+    """In place of a label: the name that the call has in another library, by which it is shown."""
+
+
+def name_of(kind: Kind, label: str) -> str:
+    return str(label if isinstance(label, Alias) else kind)
+
+
 class CallRecord(NamedTuple):
     """One call of `Group.history()`. None stands for what the call does not have."""
 
@@ -96,7 +104,7 @@ def described(entry: _native.Entry) -> CallRecord:
     is_message = kind in POINT_TO_POINT and kind is not Kind.SUBGROUP
     dst, src, tag = map(_plain, peers) if is_message else (None, None, None)
     return CallRecord(
-        str(kind),
+        name_of(kind, label),
         None if kind in POINT_TO_POINT else number,
         REDUCIBLE[dtype]
         if type(dtype) is int
@@ -109,7 +117,7 @@ def described(entry: _native.Entry) -> CallRecord:
         dst,
         src,
         tag,
-        label,
+        "" if isinstance(label, Alias) else label,
         started + time() - monotonic(),
         "pending" if not has_ended else "done" if error is None else "failed",
         error,

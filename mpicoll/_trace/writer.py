@@ -69,7 +69,7 @@ class TraceFile:
         self._descriptor = None
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=1024, typed=True)
 def _call_and_arguments(kind: Kind, details: tuple[Any, ...], label: str) -> str:
     record = described((0, 0, kind, details, label, 0.0, False, None))
     return json.dumps([record.call, record.arguments])[1:-1]

@@ -61,7 +61,7 @@ def add_parser(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) 
         nargs="*",
         type=_word,
         metavar="NAME",
-        help="a set, or one of its members (default: all sets). "
+        help="a set, or one of its members (default: all sets but checked). "
         + "; ".join(f"{word}: {', '.join(names)}" for word, names in SETS.items())
         + "; by name only: scan",
     )
@@ -130,7 +130,7 @@ def _range_of_sizes(parser: argparse.ArgumentParser, options: argparse.Namespace
 def _names(parser: argparse.ArgumentParser, options: argparse.Namespace) -> list[str]:
     """The cases to time."""
     flag = "--device cuda" if options.device == "cuda" else "--in-place" * options.in_place
-    words = options.words or (["fixed"] if flag else SETS)
+    words = options.words or (["fixed"] if flag else [word for word in SETS if word != "checked"])
     names = [name for word in words for name in SETS.get(word, [word])]
     for name in names:
         if flag and CASES[name].set != "fixed":

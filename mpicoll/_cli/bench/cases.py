@@ -105,6 +105,11 @@ CASES = {
         Case("halo_64_cubed", "halos", count=64**3),
         *(Case(f"redistribute_{side}", "blocks", count=side**2) for side in (64, 2048)),
         *(Case(f"exchange_{rows}", "blocks", count=rows) for rows in (100, 100_000)),
+        *(
+            Case(COLLECTIVES[name].mpi_name, "checked", COLLECTIVES[name])
+            for name in ("allreduce", "broadcast", "allgather", "reduce")
+        ),
+        Case("Send_Recv", "checked", count=2),
         Case("jacobi", "programs", count=128 * 128),
         Case("sample_sort", "programs", count=1 << 16),
     )
@@ -114,5 +119,5 @@ SETS = {
     word: [
         name for name, case in CASES.items() if case.set == word and name not in ("scan", "fsum")
     ]
-    for word in ("fixed", "other", "halos", "blocks", "programs")
+    for word in ("fixed", "other", "halos", "blocks", "checked", "programs")
 }

@@ -106,6 +106,11 @@ def _problem(world: Group, options: argparse.Namespace, cases: list[Case]) -> st
         return "pingpong needs at least 2 ranks"
     if options.ranks not in (None, world.size):
         return f"--ranks is {options.ranks}, but the launcher started {world.size}. Leave it away"
+    if any(case.set == "checked" for case in cases):
+        from mpicoll._cli.bench.cells.checked import problem_with
+
+        if problem := problem_with(world, options.op, np.dtype(options.datatype)):
+            return problem
     if options.root >= world.size:
         return f"-r must be a rank from 0 to {world.size - 1}; got {options.root}"
     if options.device == "cuda":

@@ -79,6 +79,7 @@ typedef struct Engine {
     struct piece segment; /* under the core's local link */
     int spins;
     bool is_halted, is_forked, is_concluding, is_tended;
+    bool never_sleeps;  /* in a wait, since other ranks may need MPI to make progress here */
     bool has_lapses;    /* or has ever had */
     bool is_dropped;    /* its group, by the program */
     const void *caller; /* the thread that is inside a collective */
@@ -368,6 +369,12 @@ void engine_summon(Engine *);
 
 /* countdown.c */
 PyObject *die_within(PyObject *module, PyObject *args);
+
+/* mpi4py.c. It describes a call that has the name of one of mpi4py's in place of `with_details`. */
+bool describe_mpi4py(Operation *, const struct call *, struct array *shown);
+PyObject *install_mpi4py(PyObject *module, PyObject *args);
+PyObject *mpi4py_runner(PyObject *module, PyObject *args);
+PyObject *mpi4py_receiver(PyObject *module, PyObject *args); /* mpi4py_receive.c */
 
 /* mapping.c. A descriptor below 0 stands for memory that only forked children share. */
 void *map_file(int descriptor, size_t bytes); /* NULL with an error */

@@ -351,7 +351,7 @@ bool describe(Operation *operation, const struct call *call, struct array *shown
     operation->counts = Py_NewRef(call->counts);
     operation->with_details = call->with_details == Py_True;
     if (!operation->with_details && call->with_details != Py_False)
-        return false;
+        return describe_mpi4py(operation, call, shown);
     if (kind >= SEND)
         return kind != SUBGROUP && describe_message(operation, call, shown) &&
                (kind != PROBE || describe_probe(operation, call));

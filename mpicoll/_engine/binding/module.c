@@ -200,6 +200,9 @@ static struct PyModuleDef definition = {
         METHOD("bind_mpi", bind_mpi, METH_VARARGS),
         METHOD("unbind_mpi", unbind_mpi, METH_NOARGS),
         METHOD("die_within", die_within, METH_VARARGS),
+        METHOD("install_mpi4py", install_mpi4py, METH_VARARGS),
+        METHOD("mpi4py_runner", mpi4py_runner, METH_VARARGS),
+        METHOD("mpi4py_receiver", mpi4py_receiver, METH_VARARGS),
         METHOD("stage_receives", stage_receives, METH_NOARGS),
         METHOD("start_progress", start_progress, METH_NOARGS),
         METHOD("stop_progress", stop_progress, METH_NOARGS),
@@ -248,6 +251,7 @@ PyMODINIT_FUNC PyInit__native(void)
          !gpu_init(module) || PyType_Ready(&FramelessType) < 0 ||
          PyModule_AddObjectRef(module, "Frameless", (PyObject *)&FramelessType) < 0 ||
          ADD(FAULTY) || ADD(UNSIZED) || ADD(HOST) || ADD(DEVICE) || ADD(IN_PLACE) || ADD(EXACT) ||
+         ADD(IN_PYTHON) ||
          ADD(QUESTION) || ADD(BARE_ANSWER) || ADD(ENGINE_TAGS) || ADD(LONGEST_NOTE) ||
          ADD(JOURNAL_LENGTH) || ADD(ALONE_BYTES) || ADD(BUCKET_BYTES) || ADD(LAST_TAG) ||
          ADD(ANY_TAG) || PyModule_AddStringMacro(module, MAIN_THREAD_ONLY) < 0))

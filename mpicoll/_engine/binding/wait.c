@@ -268,6 +268,8 @@ int wait_for(const struct goal *goal, double seconds)
             if (is_locked)
                 unlock();
             is_locked = false;
+            if (goal->engine && goal->engine->never_sleeps)
+                pace.yield_ns = INT64_MAX;
             released = PyEval_SaveThread();
             progress.pollers++;
         }

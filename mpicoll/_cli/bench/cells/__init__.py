@@ -5,6 +5,7 @@ from __future__ import annotations
 from mpicoll._cli.bench.cases import COLLECTIVES
 from mpicoll._cli.bench.cells import blocks, fixed, halos, messages, objects, programs, uneven
 from mpicoll._cli.bench.cells.base import Cell
+from mpicoll._cli.bench.cells.checked import Collective, SendRecv
 
 CELLS: dict[str, type[Cell]] = {
     **dict.fromkeys(COLLECTIVES, fixed.Blocking),
@@ -27,6 +28,8 @@ CELLS: dict[str, type[Cell]] = {
     "halo_128": halos.Halo,
     "halo_1024": halos.Halo,
     "halo_64_cubed": halos.CubeHalo,
+    **dict.fromkeys(("Allreduce", "Bcast", "Allgather", "Reduce"), Collective),
+    "Send_Recv": SendRecv,
     "jacobi": programs.Jacobi,
     "sample_sort": programs.SampleSort,
 }
