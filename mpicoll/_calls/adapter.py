@@ -8,7 +8,18 @@ from threading import get_ident
 from typing import Any
 
 from mpicoll._arrays.dtypes import element_of, spec_of
-from mpicoll._calls import exchange, fixed, grid_moves, halos, many, membership, objects, ragged, redistribute, shared
+from mpicoll._calls import (
+    exchange,
+    fixed,
+    grid_moves,
+    halos,
+    many,
+    membership,
+    objects,
+    ragged,
+    redistribute,
+    shared,
+)
 from mpicoll._calls.agreement import REQUIRES_GRAD, Agreement
 from mpicoll._calls.arguments import Arrays
 from mpicoll._calls.autograd import lineage, versions

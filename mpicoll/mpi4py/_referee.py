@@ -62,5 +62,8 @@ class Referee:
         reports = yield from Inner(operation.engine).allgather_objects(with_place(report))
         return judge(f"{report.call} on {self._state.group}", reports)
 
+    def fail(self, error: BaseException, /) -> None:
+        self._state.crash(error)
+
     def misfit(self, kind: Kind, /, *_: Any) -> None:
         """Messages are MPI's own."""

@@ -17,7 +17,6 @@ from mpicoll._calls.arguments import NUMPY, SCALAR, Arrays, Input
 from mpicoll._calls.folds.staging import Staging
 from mpicoll._engine._native import in_ieee_mode
 from mpicoll._engine.inner import Program
-from mpicoll._gpu.work import landed
 
 _ALIGNMENT = 16
 _RESULT = "the result of op"
@@ -88,8 +87,9 @@ class Function:
             self._agreement.arrays.device_work().held.append(arrays.work)  # in case it is cut short
         for target, source in pairs:
             yield from staging.copy(target, source)
-        if arrays.work is not None:
-            yield from landed([arrays.work])
+        if arrays.work is not None and arrays.work.seal():
+            while not arrays.work.launch.is_complete():
+                yield False
 
     def _read(self, arrays: Arrays, entry: Entry, result: Any) -> Input:
         spec = entry.spec

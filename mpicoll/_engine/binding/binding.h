@@ -39,7 +39,6 @@ enum { ORIGIN_NUMPY = 0, ORIGIN_SCALAR = 1, ORIGIN_CPU_TENSOR = 4, ORIGIN_PYTHON
 
 enum { OP_AVG = OP_COUNT /* another name of the mean */, OP_ARGMIN, OP_ARGMAX, OP_NAMES };
 enum { OWN_DIMS = 9, JOURNAL_LENGTH = 64 };
-enum { MOST_AXES = 64 };
 
 /* Call in call.py, but for its kind. */
 struct call {

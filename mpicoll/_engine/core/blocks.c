@@ -16,7 +16,7 @@ enum {
 };
 
 /* A place in a slab: runs of bytes, with a gap after each. */
-struct walk {
+struct place {
     char *at;
     size_t left, run, gap;
 };
@@ -54,7 +54,7 @@ static size_t piece_bytes(const struct link *link, const struct blocks *blocks, 
     return bytes;
 }
 
-static struct walk walk_in_slab(const struct blocks *blocks, size_t array, enum end end, int peer,
+static struct place place_in_slab(const struct blocks *blocks, size_t array, enum end end, int peer,
                                 size_t at)
 {
     const struct side *side = &blocks->arrays[array][end];
@@ -63,20 +63,20 @@ static struct walk walk_in_slab(const struct blocks *blocks, size_t array, enum 
     size_t stride = blocks->bounds[end][blocks->parts[end]] * side->cell;
     char *start = side->data + bounds[0] * side->cell;
     if (side->lines == 1 || run == stride)
-        return (struct walk){start + at, SIZE_MAX};
-    return (struct walk){start + at / run * stride + at % run, run - at % run, run, stride - run};
+        return (struct place){start + at, SIZE_MAX};
+    return (struct place){start + at / run * stride + at % run, run - at % run, run, stride - run};
 }
 
-static void advance(struct walk *walk, size_t bytes)
+static void advance(struct place *place, size_t bytes)
 {
-    walk->at += bytes;
-    if (!(walk->left -= bytes)) {
-        walk->at += walk->gap;
-        walk->left = walk->run;
+    place->at += bytes;
+    if (!(place->left -= bytes)) {
+        place->at += place->gap;
+        place->left = place->run;
     }
 }
 
-static void copy_runs(struct walk to, struct walk from, size_t bytes, size_t result_bytes,
+static void copy_runs(struct place to, struct place from, size_t bytes, size_t result_bytes,
                       struct courier *courier)
 {
     while (bytes) {
@@ -102,10 +102,10 @@ static void copy_part(const struct blocks *blocks, int peer, size_t at, size_t m
         size_t whole = slab_bytes(blocks, array, to ? SOURCE : TARGET, peer);
         if (at < whole) {
             size_t bytes = smaller(most - done, whole - at);
-            copy_runs(to ? (struct walk){to + done, SIZE_MAX}
-                         : walk_in_slab(blocks, array, TARGET, peer, at),
-                      from ? (struct walk){(char *)(uintptr_t)from + done, SIZE_MAX}
-                           : walk_in_slab(blocks, array, SOURCE, peer, at),
+            copy_runs(to ? (struct place){to + done, SIZE_MAX}
+                         : place_in_slab(blocks, array, TARGET, peer, at),
+                      from ? (struct place){(char *)(uintptr_t)from + done, SIZE_MAX}
+                           : place_in_slab(blocks, array, SOURCE, peer, at),
                       bytes, to ? 0 : whole_of(blocks, array, TARGET).bytes,
                       to ? blocks->courier : NULL);
             done += bytes;
@@ -264,7 +264,7 @@ static size_t bytes_in_wave(const struct link *link, const struct blocks *blocks
 
 static struct piece in_place(const struct blocks *blocks, enum end end, int peer, size_t bytes)
 {
-    return (struct piece){bytes ? walk_in_slab(blocks, 0, end, peer, blocks->at).at : NULL, bytes};
+    return (struct piece){bytes ? place_in_slab(blocks, 0, end, peer, blocks->at).at : NULL, bytes};
 }
 
 static void copy_own_part(const struct link *link, const struct blocks *blocks)
