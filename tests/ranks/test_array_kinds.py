@@ -39,6 +39,8 @@ def test_scalars_in_every_call_and_with_a_late_rank(world):
     assert world.scan(1, out=out) is out
     assert out == rank + 1
     with pytest.raises(TypeError, match="Python objects"):
+        world.allgather(2**70)
+    with pytest.raises(OverflowError, match="does not fit in int64"):
         world.allreduce(2**70)
 
 

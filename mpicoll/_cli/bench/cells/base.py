@@ -180,6 +180,8 @@ class ArrayCell(Cell):
         if (expected := self._expected()) is None:
             return 0
         result = self._to_host(self._inputs[-1] if self.in_place else self._out)
+        if result.size != expected.size:
+            return int(max(result.size, expected.size))
         if method.op == "mean" and self._case.like.reduces:
             # NCCL rounds each rank's share of a mean.
             tolerance = world.size * np.finfo(method.dtype).eps
