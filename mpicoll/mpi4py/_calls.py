@@ -69,7 +69,7 @@ class Report(NamedTuple):
         for nbytes, mix in self.pieces[:1]:
             count = mix.count_in(nbytes)
             dtype, shape = str(mix), (int(count),) if count.isdecimal() else None
-        return dtype, shape, self.op and self.op.lower(), self.root, None, None, 0
+        return dtype, shape, self.op and self.op.lower(), self.root, None, None, 0, (0, None)
 
 
 def meeting(name: Name, report: Report, rank: int, flags: int = 0) -> tuple[Any, ...]:
