@@ -24,12 +24,21 @@ from mpicoll._calls.agreement import REQUIRES_GRAD, Agreement
 from mpicoll._calls.arguments import Arrays
 from mpicoll._calls.autograd import lineage, versions
 from mpicoll._calls.autograd.lineage import Lineage, Route
-from mpicoll._calls.folds import fsum
+from mpicoll._calls.folds import fsum, reductions
 from mpicoll._calls.messages import Messenger, misfit
 from mpicoll._calls.plan import Plan
 from mpicoll._engine import _native
 from mpicoll._engine._native import FAULTY, Operation
-from mpicoll._engine.call import ALLTOALL, ANY_SOURCE, BARRIER, POINT_TO_POINT, Call, Kind
+from mpicoll._engine.call import (
+    ALLTOALL,
+    ANY_SOURCE,
+    BARRIER,
+    FILL_HALO,
+    POINT_TO_POINT,
+    REDUCTIONS,
+    Call,
+    Kind,
+)
 from mpicoll._engine.inner import Program, failing
 from mpicoll._engine.progress import is_interruption
 from mpicoll._faults.group_state import GroupState
@@ -62,6 +71,27 @@ _PLANNERS: dict[Kind, Callable[[Agreement, Call], Plan]] = {
     Kind.FILL_HALO: halos.plan,
     Kind.SUBGROUP: membership.plan_subgroup,
 }
+
+# Those whose GPU arrays can move by NCCL and kernels alone, which is all that a graph replays.
+_CAPTURABLE = frozenset(
+    {
+        *(kind for kind in Kind if kind <= ALLTOALL),
+        *(Kind.GATHERV, Kind.ALLGATHERV, Kind.SCATTERV, Kind.ALLTOALLV, Kind.REDISTRIBUTE),
+        *(Kind.ALLREDUCE_MANY, Kind.BROADCAST_MANY),
+        *(Kind.GRID_SCATTER, Kind.GRID_GATHER, Kind.GRID_ALLGATHER),
+    }
+)
+
+
+def _capture_fault(call: Call, *all_arrays: Arrays) -> RuntimeError | None:
+    """Known before anything is communicated, so that it is refused as a bad argument is."""
+    if not any(capture.flag_of(arrays.work) for arrays in all_arrays):
+        return None
+    if call.kind not in _CAPTURABLE:
+        return capture.needs_host("a message" if call.kind in POINT_TO_POINT else "this call")
+    if callable(call.op) or (call.kind in REDUCTIONS and reductions.takes(call)):
+        return capture.needs_host("this op" if call.counts is None else "initial")
+    return None
 
 
 class _Task:
@@ -148,13 +178,17 @@ class Adapter:
         if call.kind in _PLANNERS:
             agreement = self._agreement(operation, arrays)
             plan = _PLANNERS[call.kind](agreement, call)
+            if fault := _capture_fault(call, arrays):
+                if call.kind is not FILL_HALO:
+                    raise fault
+                return _Task(halos.refusal(agreement, call, fault))  # which has no meeting
             agreement.lineage = self._lineage(call) if is_traced else None
             return _Task(plan, (arrays,), agreement.lineage)
         # Each half has its own, since each is launched when its own peer is ready.
         outgoing = Arrays(self._router.choice)
         plan = self._messenger.plan(operation, call, arrays, outgoing)
-        if any(each.work and each.work.captured_on for each in (arrays, outgoing)):
-            raise capture.needs_host("matching a message")
+        if fault := _capture_fault(call, arrays, outgoing):
+            raise fault
         return _Task(plan, (arrays, outgoing), self._lineage(call) if is_traced else None)
 
     def _refusal(self, operation: Operation, fault: Exception) -> Plan:

@@ -57,7 +57,7 @@ class Agreement:
         if met & REQUIRES_GRAD and not met & FAULTY:
             yield from lineage.compare(self.lineage, self.inner, self.kind, step.root)
         if met & capture.CAPTURES and not met & FAULTY:
-            yield from capture.compare(self.arrays.work, self.inner, self.context)
+            yield from capture.compare(self.arrays.work, met, self.inner, self.context)
         return met
 
     def explain(self, step: Step, fault: Exception | None = None) -> Program[None]:

@@ -56,8 +56,7 @@ def plan(agreement: Agreement, call: Call) -> Plan:
     except Exception as fault:
         if is_interruption(fault):
             raise
-        refusing = _refuse(agreement, call.counts, fault)
-        return Plan(lambda _: refusing)
+        return refusal(agreement, call, fault)
 
     def program(held: Operation | None) -> Program[Any]:
         if staging is not None and held is None:
@@ -69,6 +68,10 @@ def plan(agreement: Agreement, call: Call) -> Plan:
 
     plain = None if staging else Call(FILL_HALO, view, view, counts=halo)
     return Plan(program, plain, lambda _: call.x)
+
+
+def refusal(agreement: Agreement, call: Call, fault: Exception) -> Plan:
+    return Plan(lambda _: _refuse(agreement, call.counts, fault))
 
 
 def _exchange(agreement: Agreement, layout: Layout, table: bytes, cells: Buffer) -> Program[None]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from mpicoll._engine._native import HOST
 from mpicoll._engine.inner import Inner, Program
 from mpicoll._gpu.work import DeviceWork
 from mpicoll.errors import MismatchError, Refusal, name_ranks
@@ -14,8 +15,8 @@ def flag_of(work: DeviceWork | None) -> int:
     return CAPTURES if work is not None and work.captured_on is not None else 0
 
 
-def compare(work: DeviceWork | None, inner: Inner, context: str) -> Program[None]:
-    """Once some rank is known to capture. Raises on all unless all do."""
+def compare(work: DeviceWork | None, met: int, inner: Inner, context: str) -> Program[None]:
+    """Once some rank is known to capture. Raises on all unless all do, with GPU arrays only."""
     flags = yield from inner.allgather_objects(flag_of(work))
     if others := [rank for rank, flag in enumerate(flags) if not flag]:
         raise Refusal(
@@ -26,6 +27,8 @@ def compare(work: DeviceWork | None, inner: Inner, context: str) -> Program[None
                 others,
             )
         )
+    if met & HOST:
+        raise Refusal(needs_host("a call with a host array on some rank"))
 
 
 def needs_host(what: str, remedy: str = "Make the call outside the capture") -> RuntimeError:

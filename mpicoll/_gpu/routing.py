@@ -42,10 +42,9 @@ class Router:
         self, work: DeviceWork | None, on_device: bool, met: int
     ) -> Program[Transport]:
         """`met` has the flags of all ranks. It is this call's turn, if it has GPU arrays here."""
-        is_all_on_gpus = met & (HOST | DEVICE) == DEVICE
         if capture.flag_of(work):  # then on every rank
-            self._check_capture(is_all_on_gpus)
-        if is_all_on_gpus:
+            self._check_capture()
+        if met & (HOST | DEVICE) == DEVICE:
             yield from self.connect()
             if self.connection is not None and work is not None:
                 any_in_place = bool(met & IN_PLACE)
@@ -53,9 +52,7 @@ class Router:
         order.leave(work)
         return self.staged(work if on_device else None)
 
-    def _check_capture(self, is_all_on_gpus: bool) -> None:
-        if not is_all_on_gpus:
-            raise Refusal(capture.needs_host("a call with a host array on some rank"))
+    def _check_capture(self) -> None:
         if not self.has_tried and self._policy != "mpi":
             raise Refusal(capture.needs_host("starting NCCL", "Call group.connect() before it"))
         if self.connection is None:

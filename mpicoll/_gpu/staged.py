@@ -17,7 +17,7 @@ from mpicoll._arrays.device_buffer import DeviceBuffer
 from mpicoll._engine import tags
 from mpicoll._engine.call import BROADCAST, REDUCE_SCATTER, REDUCTIONS, Call
 from mpicoll._engine.inner import Inner, Messages, Program
-from mpicoll._gpu import capture, grouped
+from mpicoll._gpu import grouped
 from mpicoll._gpu.step import Step
 from mpicoll._gpu.transport import Transport
 from mpicoll._gpu.work import DeviceWork
@@ -52,8 +52,7 @@ class StagedTransport(Transport):
         self._inner, self._work, self._cuda_aware = inner, work, cuda_aware
         self._stages: dict[tuple[str, int], HostBuffer] = {}
         if work is not None:
-            if work.captured_on is not None:
-                raise capture.needs_host("this call")
+            assert work.captured_on is None
             # A stream of its own, so that no other call's wait holds up its copies.
             stream = work.gpu.new_stream()
             work.held.append(stream)

@@ -1,7 +1,9 @@
 """Calls during the capture of a CUDA graph."""
 
 import contextlib
+import operator
 import types
+from functools import partial
 
 import cupy
 import numpy as np
@@ -48,6 +50,7 @@ CALLS = {
     "alltoall": (lambda g, x: g.alltoall(x), lambda rows, r: rows),
     "allgatherv": (lambda g, x: g.allgatherv(x[:1]), lambda rows, r: rows),
     "many": (lambda g, x: g.allreduce_many([x, x[0]])[0], lambda rows, r: rows.sum(0)),
+    "redistribute": (lambda g, x: g.redistribute(x[:1], 0, 0), lambda rows, r: rows[r]),
 }
 
 
@@ -68,6 +71,21 @@ def test_a_graph_replays_the_call(group, name):
         assert all((fetch(other) == -1).all() for other in others)
     assert group._engine.issued == issued
     assert fetch(group.allreduce(late(1)))[0] == group.size
+
+
+@needs_nccl
+def test_a_graph_replays_the_moves_of_a_grid(group):
+    grid, whole = group.grid((4, 6)), cupy.zeros((4, 6), "f4")
+
+    def there_and_back():
+        return grid.allgather(grid.scatter(whole, halo=1), halo=1)
+
+    there_and_back()
+    with capture() as captured:
+        result = there_and_back()
+    whole.fill(7)
+    captured.graph.launch()
+    assert (fetch(result) == 7).all()
 
 
 @needs_nccl
@@ -136,6 +154,7 @@ def test_what_needs_the_host_is_refused(world, group):
         with capture():
             for refused, reason in (
                 (lambda: group.allreduce(x, out=np.empty(1000, "f4")), "a host array"),
+                (lambda: group.allreduce_many([x, np.ones(2)]), "a host array"),
                 (lambda: group.sendrecv(x, group.rank, group.rank), "message"),
                 (lambda: unconnected.allreduce(x), r"connect\(\)"),
                 (lambda: fallback.allreduce(x), "no NCCL"),
@@ -144,3 +163,35 @@ def test_what_needs_the_host_is_refused(world, group):
                     refused()
         for each in (group, fallback, *[unconnected] * USES_NCCL):
             assert fetch(each.allreduce(x))[0] == world.size
+
+
+# Each takes the group, a periodic grid of 2 cells a rank, 4 floats, and 4 zeros that are ints.
+ON_THE_HOST = {
+    "fill_halo": lambda g, grid, x, zeros: grid.fill_halo(x),
+    "ifill_halo": lambda g, grid, x, zeros: grid.ifill_halo(x).wait(),
+    "fsum": lambda g, grid, x, zeros: g.fsum(x),
+    "ifsum of rows": lambda g, grid, x, zeros: g.ifsum(x, 0).wait(),
+    "exchange": lambda g, grid, x, zeros: g.exchange(x, [0] * 4),
+    "exchange by a GPU's dst": lambda g, grid, x, zeros: g.exchange(x, zeros),
+    "function": lambda g, grid, x, zeros: g.allreduce(x, op=operator.add),
+    "function on many": lambda g, grid, x, zeros: g.allreduce_many([x, x], op=operator.add),
+    "argmin": lambda g, grid, x, zeros: g.reduce(x, op="argmin"),
+    "initial": lambda g, grid, x, zeros: g.exscan(x, 0),
+    "initial on a GPU": lambda g, grid, x, zeros: g.exscan(zeros, zeros),
+    "broadcast_shared": lambda g, grid, x, zeros: g.broadcast_shared(x),
+}
+
+
+@pytest.mark.parametrize("name", ON_THE_HOST)
+def test_a_call_that_runs_on_the_host_is_refused_on_every_rank(group, name):
+    grid, x = group.grid(2 * group.size, periodic=True), late(1, 4)
+    call = partial(ON_THE_HOST[name], group, grid, x, cupy.zeros(4, "i8"))
+    with capture(), pytest.raises(RuntimeError, match=r"CUDA graph.*needs the host"):
+        call()
+    only_here = contextlib.nullcontext() if group.rank else capture()
+    is_told = "halo" not in name or group.rank in (0, 1, group.size - 1)
+    error = pytest.raises(mpicoll.PeerError if group.rank else RuntimeError, match="CUDA graph")
+    with only_here, error if is_told else contextlib.nullcontext():
+        call()
+    group.barrier()
+    call()
