@@ -57,6 +57,10 @@ class Probe(NamedTuple):
     is_certain: bool
 
 
+class Reminder:
+    """To a rank that is exiting: the sender waits for one of MPI's own messages from it."""
+
+
 class Leftovers(NamedTuple):
     """What may still be on a group's communicators, now that all ranks have left."""
 
@@ -75,6 +79,7 @@ class Control:
         self.peers = [*range(self.rank + 1, self.size), *range(self.rank)]
         self.roster, self.informant = roster, informant
         self.milestone = 0
+        self.is_reminded = False
         self.building: tuple[int, ...] = ()  # the members of what this rank is setting up
         self.news = Goodbyes(self.rank, self.size, engine.send, roster.known_dead)
         self.goodbyes = self.news.known
@@ -113,6 +118,9 @@ class Control:
     def probe(self, peer: int, probe: Probe) -> None:
         if peer not in self.goodbyes and peer not in self.roster.known_dead():
             self._send(peer, pickle.dumps(probe))
+
+    def remind(self, peer: int) -> None:
+        self._send(peer, pickle.dumps(Reminder()))
 
     def _send(self, peer: int, record: bytes) -> None:
         self._sent += 1
@@ -170,6 +178,8 @@ class Control:
             return False
         if isinstance(record, Answer):
             self.answers.get(record.number, {})[peer] = record
+        elif isinstance(record, Reminder):
+            self.is_reminded = True
         elif isinstance(record, Probe):
             self.probes[record.path[0], peer] = record
         else:

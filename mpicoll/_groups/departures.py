@@ -185,6 +185,11 @@ def _only_lost_ranks_remain() -> bool:
     return _all_retired() or not any(member.awaits_survivors() for member in _process.members)
 
 
+def _is_reminded() -> bool:
+    """The message may be for a destructor to send, and those run only after this wait."""
+    return any(member.control.is_reminded for member in _process.members)
+
+
 def _end_job_for(member: Member, limit: float) -> None:
     state, control = member.state, member.control
     fate = f"broke when {state.cause.text}" if state.cause else "has lost a rank"
@@ -254,13 +259,16 @@ def _await_goodbyes() -> None:
         _tell_everyone()
         return
     limit = settings.exit_timeout()
-    _holds_within(_only_lost_ranks_remain, limit)
+    _holds_within(lambda: _only_lost_ranks_remain() or _is_reminded(), limit)
     if is_resilient():  # MPI is never finalized, so this rank need not outlast the others
         _tell_everyone()
         return
     for member in list(_process.members):
         _outwait(member, limit)
     while not _only_lost_ranks_remain():
+        if _is_reminded():
+            _tell_everyone()
+            return
         time.sleep(0.02)
     # MPI_Finalize would wait for the lost ones for ever.
     if not _holds_within(_all_retired, limit):

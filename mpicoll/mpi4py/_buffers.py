@@ -37,7 +37,12 @@ class Blocks(NamedTuple):
 
 
 def is_in_place(spec: object) -> bool:
-    return spec is None or spec is MPI.IN_PLACE
+    return spec is None or spec is MPI.IN_PLACE or wraps_in_place(spec)
+
+
+def wraps_in_place(spec: object) -> bool:
+    """As in `[MPI.IN_PLACE, MPI.DOUBLE]`, which mpi4py reads as a buffer at that address."""
+    return isinstance(spec, (list, tuple)) and len(spec) > 1 and spec[0] is MPI.IN_PLACE
 
 
 def require(condition: object) -> None:

@@ -160,7 +160,8 @@ def _blocks(call: Call, comm: MPI.Intracomm, root: int | None) -> list[Block]:
     if is_in_place(call.out) if kind is Kind.SCATTER else kind in TO_ROOT and not is_root:
         return [block(call.x, sent, writes=False)]
     if kind is not Kind.SCATTER and is_in_place(call.x):
-        return [block(call.out, max(sent, received), writes=True)]
+        is_split = kind is not Kind.REDUCE_SCATTER or not buffers.wraps_in_place(call.x)
+        return [block(call.out, max(sent, received) if is_split else 1, writes=True)]
     blocks = [block(call.x, sent, writes=False), block(call.out, received, writes=True)]
     require(kind not in REDUCTIONS or blocks[0].amount() == blocks[1].amount())
     return blocks

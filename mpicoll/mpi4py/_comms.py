@@ -149,8 +149,8 @@ def _copying(name: str) -> Method:
 
 
 def _derived(made: MPI.Intracomm, parent: Checker, call: str, *, is_ready: bool = True) -> Any:
-    unchecked = _unchecked(made)
-    # A copy has its parent's class, which may be the program's own.
+    # A copy's class may be the program's own. `made` is kept, since MPI may yet read it for Idup.
+    unchecked = made if type(made) in _CHECKED else _unchecked(made)
     comm = made if isinstance(made, Intracomm) else _alias(_CHECKED[type(unchecked)], made)
     comm._adopt(parent.derive(unchecked, call, is_ready=is_ready))
     return comm
@@ -185,6 +185,9 @@ class Intracomm(MPI.Intracomm):
     _checker: Checker
 
     def __new__(cls, comm: MPI.Comm | None = None) -> Any:
+        if comm is None and cls in _UNCHECKED:
+            # mpi4py fills in the handle later, as in MPI.Comm.Dup(comm), and no checker would know.
+            return _UNCHECKED[cls]()
         self = MPI.Intracomm.__new__(cls, comm)
         self._adopt(comm._checker if isinstance(comm, Intracomm) else Checker(_unchecked(self)))
         return self
@@ -287,7 +290,7 @@ class Intracomm(MPI.Intracomm):
         if source == _PROC_NULL or not (status is None or isinstance(status, MPI.Status)):
             return super().Sendrecv(sendbuf, dest, sendtag, recvbuf, source, recvtag, status)
         # Neither half starts before both have been found valid.
-        send = self.Send_init(sendbuf, dest, sendtag)
+        send, request = self.Send_init(sendbuf, dest, sendtag), None
         try:
             request = _irecv(self, recvbuf, source, recvtag)
             send.Start()
@@ -297,8 +300,11 @@ class Intracomm(MPI.Intracomm):
             else:
                 self._checker.await_receive("Sendrecv", source, request, status)
             send.Wait()
-        except BaseException:
+        except BaseException as error:
             abandoned.append(send)
+            if request and not isinstance(error, MPI.Exception):  # as when a signal handler raises
+                request.Cancel()
+                request.Wait()
             raise
         return send.Free()
 
@@ -357,11 +363,12 @@ _CHECKED: dict[type[MPI.Intracomm], type[Intracomm]] = {
     MPI.Topocomm: Topocomm,
     MPI.Intracomm: Intracomm,
 }
+_UNCHECKED = {checked: unchecked for unchecked, checked in _CHECKED.items()}
 
 
 def _alias(cls: type[C], comm: MPI.Comm) -> C:
     """mpi4py's constructors call MPI, which may not have started, or finished making `comm`."""
-    made = cls()
+    made = MPI.Intracomm.__new__(cls)
     memmove(MPI._addressof(made), MPI._addressof(comm), MPI._sizeof(comm))
     return made
 

@@ -74,6 +74,8 @@ class Wait:
             _native.poll_once()
             waited = awake() - start
             if waited > _INQUIRY_SECONDS and (gone := self._departed()):
+                if left_at == math.inf and self._meeting is None:
+                    self._remind(gone[0])
                 left_at = min(left_at, waited)
                 # What they sent before they left may still be on its way.
                 if waited > left_at + settings.exit_timeout() or waited > timeout:
@@ -142,6 +144,17 @@ class Wait:
                 ]
 
         return state.engine.inside(look)
+
+    def _remind(self, peer: int) -> None:
+        """So that it goes on to its destructors, from which a program may send its last word."""
+        assert self._group is not None
+        state = self._group._state
+
+        def remind() -> None:
+            with state.lock:
+                state.control.remind(self._in_group[peer])
+
+        state.engine.inside(remind)
 
     def _roll_call(self, is_done: Callable[[], object]) -> dict[int, Whereabouts | None] | None:
         """By rank, with None for silence. None if the wait has ended meanwhile."""

@@ -57,6 +57,53 @@ def test_unchanged_programs_keep_working(ranks, runner, scale, tmp_path, env):
     assert job.stdout.count("<destroyed") == job.stdout.count("<finished>"), job
 
 
+def test_a_destructor_may_send_what_a_receive_waits_for(env):
+    source = """
+        import mpicoll.mpi4py, sys, types
+        world = mpicoll.mpi4py.checked()
+
+        class Pool:
+            def __del__(self, send=world.Send):
+                send(b"stop", 1)
+
+        if world.rank == 0:
+            sys.modules["library"] = types.ModuleType("library")
+            sys.modules["library"].pool = Pool()
+        else:
+            world.Recv(bytearray(4), 0)
+        print("<finished>")
+    """
+    assert_finished(run_script(source, ranks=2, env=env), 2)
+
+
+def test_an_interrupted_receive_takes_no_later_message():
+    """A tracer stands for a signal handler that raises, at each line in turn."""
+    source = """
+        import contextlib, itertools, sys
+        import mpicoll.mpi4py
+        from mpi4py import MPI
+        world = mpicoll.mpi4py.checked()
+
+        def interrupt(*_):
+            if next(lines) == last:
+                raise KeyboardInterrupt
+            return interrupt
+
+        for last in range(12):
+            for call, *first in [(world.Recv,), (world.Sendrecv, b"", MPI.PROC_NULL, 0)]:
+                room, lines = bytearray(1), itertools.count()
+                with contextlib.suppress(KeyboardInterrupt):
+                    sys.settrace(interrupt)
+                    call(*first, room, 0)
+                later = world.Irecv(bytearray(1), 0)
+                world.Send(b"x", 0)
+                assert room != b"x", (call, last)
+                later.Wait()
+        print("<finished>")
+    """
+    assert_finished(run_script(source, ranks=1, env={"MPICOLL_TIMEOUT": "20"}), 1)
+
+
 def test_plain_calls_run_on_the_engine_and_a_group_is_at_hand():
     """MPI's own collectives would leave the engine nothing to send."""
     source = """

@@ -128,6 +128,30 @@ def case_records_packed_data_and_pairs():
     world.Bcast([np.zeros(2, "M8[s]"), MPI.INT64_T if rank else MPI.LONG])
 
 
+def case_in_place_is_spelt_as_in_c():
+    for here in ([MPI.IN_PLACE, MPI.DOUBLE], (MPI.IN_PLACE, 0, MPI.DATATYPE_NULL)):
+        values = np.full(size, rank + 1.0)
+        world.Allgather(here, values)
+        world.Allgatherv(here, values)
+        world.Reduce(values if rank else here, values)
+        world.Scatter(values, values[:1] if rank else here)
+        assert values[0] == (rank + 1) * size
+        values[:] = rank
+        world.Alltoall(here, values)
+        world.Reduce_scatter_block(here, [values, 1])
+        assert values[0] == rank * size
+
+
+def case_methods_are_called_through_their_class():
+    ring = world.Create_cart([size])
+    later, request = MPI.Comm.Idup(world)
+    request.Wait()
+    for comm in (MPI.Comm.Dup(world), MPI.Cartcomm.Clone(ring), later, ring):
+        comm.Recv(None, MPI.PROC_NULL)
+        assert total(comm) == comm.allreduce(1) == size
+        comm.Free()
+
+
 def case_the_programs_pickler_is_used():
     MPI.pickle.__init__(lambda value: repr(value).encode(), lambda data: eval(bytes(data)))
     try:

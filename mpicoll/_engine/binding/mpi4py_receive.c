@@ -14,6 +14,20 @@ static void *field_of(PyObject *object, PyObject *offset)
     return (char *)object + count_in(offset);
 }
 
+/* A signal handler may raise before Python is ready for it. The receive must not outlive its
+ * buffer, nor take the message of a later one. */
+RARE static void withdraw(PyObject *request)
+{
+    PyObject *error = take_error();
+    PyObject *cancelled =
+        PyObject_IsTrue(request) > 0 ? PyObject_CallMethod(request, "Cancel", NULL) : NULL;
+    Py_XDECREF(cancelled ? PyObject_CallMethod(request, "Wait", NULL) : NULL);
+    Py_XDECREF(cancelled);
+    PyErr_Clear();
+    raise_error(error);
+    Py_DECREF(error);
+}
+
 static PyObject *receive(PyObject *bound, PyObject *const *args, Py_ssize_t nargs)
 {
     if (nargs != ARGUMENTS)
@@ -37,6 +51,8 @@ static PyObject *receive(PyObject *bound, PyObject *const *args, Py_ssize_t narg
             ? Py_NewRef(Py_None)
             : PyObject_CallFunction(with[GO_ON], "OiOOOO", request ? request : Py_None, code,
                                     args[BUFFER], args[SOURCE], args[TAG], status);
+    if (!result && request && !code)
+        withdraw(request);
     Py_XDECREF(request);
     return result;
 }
