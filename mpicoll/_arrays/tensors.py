@@ -92,7 +92,22 @@ def view(tensor: Any, name: str, *, writes: bool) -> HostBuffer:
         "typestr": f"|V{dtype.itemsize}",
         "version": 3,
     }
-    return np.asarray(_Memory(tensor.untyped_storage(), interface)).view(dtype)
+    claim = _native.claim_storage(tensor.untyped_storage())
+    return np.asarray(_Memory(claim, interface)).view(dtype)
+
+
+def _take_memory(storage: Any) -> object:
+    """Before a claimed storage is resized: a new owner of its memory, or None if that stays."""
+    if not (storage.resizable() and storage.nbytes()):
+        return None
+    if storage.is_shared():
+        raise RuntimeError(
+            "a call of mpicoll's is using this shared storage. Wait for it before you resize that"
+        )
+    torch = sys.modules[TORCH]
+    owner = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)._lazy_clone()
+    storage.data_ptr()  # copies on write, which leaves the old address to the clone
+    return owner
 
 
 def unwrapped(items: Any, name: str) -> Any:
@@ -124,4 +139,4 @@ def as_tensor(array: HostBuffer) -> Any:
     return tensor
 
 
-_native.install(as_tensor=as_tensor)
+_native.install(as_tensor=as_tensor, take_memory=_take_memory)

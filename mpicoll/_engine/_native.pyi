@@ -394,6 +394,9 @@ def in_ieee_mode(function: Callable[..., _T], /, *arguments: Any) -> _T:
 def view_tensor(tensor: object, /) -> NDArray[Any] | None:
     """The memory of a contiguous CPU tensor that holds its values as they read; else None."""
 
+def claim_storage(storage: object, /) -> object:
+    """While the result lives, so does the CPU storage's present memory, even past a `resize_`."""
+
 def use_exchange_api(wanted: bool, /) -> bool:
     """For tests: whether to read tensors by DLPack's C table, or as on older torch. True if so."""
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import types
 
 import cupy
 import numpy as np
@@ -11,6 +12,7 @@ from memories import Memory, fetch
 
 import mpicoll
 from mpicoll._calls.adapter import Adapter
+from mpicoll._gpu.work import DeviceWork
 
 pytestmark = [pytest.mark.mpi, needs_nccl]
 
@@ -156,3 +158,27 @@ def test_a_storage_that_is_resized_too_early_fails_the_call(world, group, start,
     failure = pytest.raises(mpicoll.CollectiveError, match="storage was resized")
     with contextlib.nullcontext() if is_ordered else failure:
         work.wait()
+
+
+@needs_double
+def test_waiting_for_nccl_does_not_excuse_a_resize_under_the_fallback(group):
+    """Its copies have a stream of their own, which NCCL's does not wait for."""
+    staged, stream = DeviceWork(group._router.choice), cupy.cuda.Stream(non_blocking=True)
+    storage, x = types.SimpleNamespace(data_ptr=lambda: 256), late(1)
+    staged.launch.hold_storage(storage)
+    staged.begin(stream.ptr)
+    staged.seal()
+    with double.held_stream(cupy.cuda.get_current_stream().ptr):
+        work = group.iallreduce(x)
+        work.wait_stream()
+    work.wait()
+    storage.data_ptr = lambda: 0
+    with pytest.raises(RuntimeError, match="storage was resized"):
+        staged.begin(stream.ptr)
+
+
+@pytest.mark.mpi(min_size=2)
+@pytest.mark.parametrize("op", ["argmin", min])
+def test_a_plain_call_is_told_from_one_that_folds_on_the_host(group, op):
+    with pytest.raises(mpicoll.MismatchError, match="op"):
+        group.allreduce(cupy.zeros(4, "i8"), op=op if group.rank else "min")

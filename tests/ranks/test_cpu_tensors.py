@@ -208,6 +208,46 @@ def test_tensors_can_still_be_resized(world):
         assert tensor.resize_(1000).shape == (1000,)
 
 
+@pytest.mark.mpi(min_size=2)
+@pytest.mark.parametrize("step", [1, 2])
+@pytest.mark.parametrize("is_fused", [False, True])
+def test_a_pending_call_keeps_the_memory_of_a_storage_that_is_freed(world, is_fused, step):
+    def start(x, out):
+        if is_fused:
+            return world.iallreduce_many([x], out=[out])
+        return world.iallreduce(x, out=out)
+
+    x, out, lost = (torch.ones(step << 16)[::step] for _ in range(3))
+    if world.rank:
+        world.mpi_comm.Barrier()
+    works = [start(x, out), start(x, lost)]
+    if world.rank == 0:
+        for tensor in (x, lost, lost):
+            tensor.untyped_storage().resize_(0)
+            assert not tensor.untyped_storage().nbytes()
+            tensor.untyped_storage().resize_(step << 18)
+            tensor.fill_(-1)
+        world.mpi_comm.Barrier()
+    others = [torch.full((step << 16,), -1.0) for _ in range(4)]
+    mpicoll.wait_all(works)
+    assert (out == world.size).all()
+    assert all((other == -1).all() for other in others + [x, lost] * (world.rank == 0))
+
+
+@pytest.mark.mpi(min_size=2)
+def test_shared_memory_is_not_freed_under_a_pending_call(world):
+    x = torch.ones(4).share_memory_()
+    if world.rank:
+        world.mpi_comm.Barrier()
+    work = world.iallreduce(x, out=x)
+    if world.rank == 0:
+        with pytest.raises(RuntimeError, match="using this shared storage"):
+            x.untyped_storage().resize_(0)
+        world.mpi_comm.Barrier()
+    assert work.wait().tolist() == [world.size] * 4
+    x.untyped_storage().resize_(0)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_nothing_is_copied(world, dtype):
     x = torch.ones(12 << 20, dtype=dtype, requires_grad=True)

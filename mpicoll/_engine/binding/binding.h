@@ -151,7 +151,7 @@ extern struct progress progress;
     X(any_source) X(op_names) X(dumps) X(loads) X(element_info) X(dtype_of) X(as_tensor) X(quote)  \
     X(is_interruption) X(log_unseen) X(held) X(advance) X(due_callbacks) X(run_callbacks)        \
     X(kinds) X(work_type) X(waiting) X(withdrawn) X(any_tag) X(status_type) X(status_of_gpu)       \
-    X(gpu_libraries) X(learn_library)
+    X(gpu_libraries) X(learn_library) X(take_memory)
 #define DECLARE(name) PyObject *name;
 extern struct hooks {
     HOOKS(DECLARE)
@@ -176,6 +176,7 @@ static inline long count_in(PyObject *number)
 /* tensors.c. False, or NULL, with an error set only if it is an interruption. */
 bool describe_tensor(struct array *, PyObject *);
 PyObject *storage_of(PyObject *tensor);
+PyObject *claim_storage(PyObject *module, PyObject *storage);
 PyObject *allocate_tensor(struct array *, PyObject *like);
 PyObject *view_tensor(PyObject *module, PyObject *tensor);
 PyObject *use_exchange_api(PyObject *module, PyObject *wanted);

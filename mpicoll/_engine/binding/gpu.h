@@ -51,11 +51,11 @@ typedef struct {
     PyObject *runtime, *index, *spare_events, *nccl_stream; /* borrowed from `for_engine` */
     struct node in_order, in_landing;
     Operation *operation; /* valid while this is in the order as a collective, or landing */
-    bool is_message, is_busy;
+    bool is_message, is_busy, is_awaited;
     char is_captured, is_blocking;
     int64_t started, check_at; /* `started` is 0 for a receive that may stand for any time */
     double timeout;
-    uint64_t serial;         /* in the order of their sealing */
+    uint64_t serial;         /* in the order of their sealing; 0 off NCCL's stream */
     struct collective plain; /* of a call that C has described; else its block is 0 */
 } Launch;
 

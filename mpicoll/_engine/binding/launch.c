@@ -5,7 +5,8 @@ enum { NOT_READY = 600, LEGACY_STREAM = 1, PER_THREAD_STREAM = 2 };
 
 struct names names;
 
-/* The last launch to be sealed, and the last that some stream of the program's waits for. */
+/* On NCCL's stream: the last launch to be sealed, and the last that a stream of the program's waits
+ * for, which then waits for all before it too. */
 static uint64_t sealed, awaited;
 
 Launch *launch_new(void) { return (Launch *)PyType_GenericAlloc(&LaunchType, 0); }
@@ -122,7 +123,8 @@ bool launch_hold_storage(Launch *self, PyObject *storage)
  * in order only once the program's stream waits for the call. */
 bool launch_has_its_storages(Launch *self)
 {
-    if (!self->storages || self->is_blocking || (self->serial && self->serial <= awaited))
+    if (!self->storages || self->is_blocking || self->is_awaited ||
+        (self->serial && self->serial <= awaited))
         return true;
     PyObject *storages = Py_NewRef(self->storages);
     int is_same = 1;
@@ -156,7 +158,8 @@ bool launch_begin(Launch *self, PyObject *stream)
 bool launch_seal(Launch *self)
 {
     bool is_due = self->stream && !self->completion;
-    if (is_due && (self->completion = mark(self, self->stream)))
+    if (is_due && (self->completion = mark(self, self->stream)) &&
+        count_in(self->stream) == count_in(self->nccl_stream))
         self->serial = ++sealed;
     order_leave(self);
     return !is_due || self->completion;
@@ -209,6 +212,7 @@ bool launch_precede(Launch *self)
         Py_XDECREF(stream);
     }
     Py_XDECREF(finders);
+    self->is_awaited |= is_sound;
     if (is_sound && self->serial > awaited)
         awaited = self->serial;
     return is_sound;

@@ -228,6 +228,7 @@ static struct PyModuleDef definition = {
         METHOD("add_columns", add_columns, METH_VARARGS),
         METHOD("round_sums", round_sums, METH_VARARGS),
         METHOD("in_ieee_mode", in_ieee_mode, METH_FASTCALL),
+        METHOD("claim_storage", claim_storage, METH_O),
         METHOD("view_tensor", view_tensor, METH_O),
         METHOD("use_exchange_api", use_exchange_api, METH_O),
         {0},

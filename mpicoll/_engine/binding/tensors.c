@@ -277,7 +277,13 @@ APART PyObject *allocate_tensor(struct array *array, PyObject *like)
 }
 
 /* Not the tensor, which lets go of its memory when its `data` is set. */
-PyObject *storage_of(PyObject *tensor) { return PyObject_CallOneArg(torch.storage, tensor); }
+PyObject *storage_of(PyObject *tensor)
+{
+    PyObject *storage = PyObject_CallOneArg(torch.storage, tensor);
+    if (storage)
+        Py_SETREF(storage, claim_storage(NULL, storage));
+    return storage;
+}
 
 PyObject *view_tensor(UNUSED PyObject *module, PyObject *tensor)
 {

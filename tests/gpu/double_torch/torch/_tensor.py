@@ -86,6 +86,9 @@ class Tensor:
         """Stands for it, in that it holds the memory and has an address."""
         return self.detach()
 
+    def resize_(self, size):
+        raise NotImplementedError("the double's memory cannot be resized")
+
     def stride(self, dim=None):
         strides = tuple(stride // self.element_size() for stride in self._region.view.strides)
         return strides if dim is None else strides[dim]
