@@ -206,7 +206,8 @@ def obstacle(call: Call, size: int) -> str | None:
             f'op={op} has no gradient; only "sum" and "mean" have. Use allgather, and '
             "combine its rows with torch"
         )
-    if call.kind in _ONE_SIDED and size > 1 and call.counts is None:
+    has_initial = call.kind is Kind.EXSCAN and call.counts is not None
+    if call.kind in _ONE_SIDED and size > 1 and not has_initial:
         return (
             "the ranks that got None cannot take part in backward(), so their gradients would be "
             f"lost. Use {_ONE_SIDED[call.kind]}, and call backward() on every rank"
