@@ -51,6 +51,8 @@ def world(streams):
     import mpicoll
 
     group = mpicoll.init()
+    if streams:
+        streams[0].use()  # since any `with stream`, also inside CuPy, ends on the default one
     yield group
     group.label = ""
     assert group.allreduce(1) == group.size

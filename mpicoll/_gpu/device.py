@@ -184,13 +184,18 @@ def is_cuda_started() -> bool:
 
 
 class DeviceChoice:
-    """A rank's GPU. It is settled at first use, so that host programs never touch CUDA."""
+    """A rank's GPU. It is settled at first use, so that host programs never touch CUDA.
 
-    def __init__(self, asked: int | None, local_rank: int) -> None:
+    With no place on a node, it is the one that is current then.
+    """
+
+    def __init__(self, asked: int | None, local_rank: int | None) -> None:
         self.asked, self._local_rank = asked, local_rank
         self._settled: Gpu | None = None
 
     def index(self) -> int:
+        if self._settled:
+            return self._settled.index
         try:
             cupy = importlib.import_module("cupy")
         except ImportError:
@@ -204,7 +209,11 @@ class DeviceChoice:
                 f"there is no GPU {self.asked or 0}: this rank sees {count}. Check device= and "
                 "CUDA_VISIBLE_DEVICES"
             )
-        return self._local_rank % count if self.asked is None else self.asked
+        if self.asked is not None:
+            return self.asked
+        if self._local_rank is None:
+            return int(cupy.cuda.runtime.getDevice())
+        return self._local_rank % count
 
     def index_if_any(self) -> int | None:
         try:

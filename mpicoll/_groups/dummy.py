@@ -31,7 +31,7 @@ class Dummy(EngineGroup):
 
     def __init__(self, *, name: str = "dummy", timeout: float | None = 10.0) -> None:
         engine, roster = Engine((0, (0,), 0, 0), None, 0), _Alone(0, (0,), {0: None}, (0,))
-        super().__init__(engine, roster, names.checked(name), timeout, DeviceChoice(None, 0))
+        super().__init__(engine, roster, names.checked(name), timeout, DeviceChoice(None, None))
         self.transport = "dummy"
         self._may_shrink = True
 

@@ -12,7 +12,7 @@ enum {
 enum pattern { ANY_PAIRS, ALL_TO_ONE, ONE_TO_ONE, PATTERN_COUNT };
 
 /* Who the receives on a tag are from. On the last, named ranks at first and then any. */
-enum { NAMED_TAG, OTHER_NAMED_TAG, ANY_TAG, MIXED_TAG, TAG_COUNT };
+enum { NAMED_TAG, OTHER_NAMED_TAG, OPEN_TAG, MIXED_TAG, TAG_COUNT };
 
 static struct message {
     int from, to, tag;
@@ -58,7 +58,7 @@ static void prepare(struct message *message, int from, int to)
         (struct half){.peer = to, message->tag, WAITING, .stream.piece = message->payload};
 
     struct work *receive = &message->receive;
-    bool is_any = message->tag == ANY_TAG ||
+    bool is_any = message->tag == OPEN_TAG ||
                   (message->tag == MIXED_TAG && message >= messages + MESSAGES / 2);
     *receive = (struct work){.form = MESSAGE, .has_out = !is_any && one_in(2)};
     receive->message.receive =
@@ -168,7 +168,7 @@ static void check(const struct message *receiver)
     const struct work *work = &receiver->receive;
     const struct message *sent = claim(receiver);
     require(sent, "a message came that was not sent");
-    require(sent == receiver || receiver->tag >= ANY_TAG, "a message came from the wrong rank");
+    require(sent == receiver || receiver->tag >= OPEN_TAG, "a message came from the wrong rank");
     require(work->message.is_misfit == receiver->is_misfit, "wrong verdict on an `out`");
     size_t bytes = sent->payload.bytes;
     if (!work->has_out || receiver->is_misfit)
