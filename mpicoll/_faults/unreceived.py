@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable
 
-from mpicoll._engine._native import Engine
+from mpicoll._engine._native import LAST_TAG, Engine
 from mpicoll._faults.goodbyes import Goodbye
 from mpicoll.errors import logger
 
@@ -27,7 +27,9 @@ class Unreceived:
             if goodbye.cause is None:
                 for tag, sent in goodbye.book_of(engine.rank).sent.items():
                     left[goodbye.rank, tag] = sent - engine.counts(goodbye.rank, tag)[1]
-        if not (news := sorted((left - self._logged).items())):
+        # Later tags are the library's own, whose calls have raised already.
+        news = [(key, n) for key, n in sorted((left - self._logged).items()) if key[1] <= LAST_TAG]
+        if not news:
             return
         self._logged.update(dict(news))
         named = [f"{count} from rank {sender} with tag {tag}" for (sender, tag), count in news]
