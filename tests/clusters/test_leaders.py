@@ -107,6 +107,7 @@ with raises(CollectiveError, f"rank {culprit}", ranks=[culprit]):
         assert (world.allreduce(x) == 6).all()
 world.timeout = 20
 group = world.shrink()
+assert group.allgather_object(world.rank) == others  # first, since some may be a call ahead
 assert list(group.world_ranks) == others and (group.allreduce(x) == sum(others)).all()
 sends = traffic()[0]
 group.barrier()

@@ -31,8 +31,9 @@ def test_only_the_least_crosses():
         world = mpicoll.init()
         x, out = np.ones(3 * LARGE), np.empty(3 * LARGE)
         piece, stack = x[: LARGE // 2], out.reshape(6, -1)
-        for key in (world.rank, world.local_rank):
-            group = world.split(0, key=key)
+        # All are kept, since one that is dropped says goodbye.
+        groups = [world.split(0, key=key) for key in (world.rank, world.local_rank)]
+        for group in groups:
             assert crossing(lambda: group.allreduce(1.0))[0] == 2
             assert crossing(lambda: group.allgather_object(group.rank))[0] == 2
             for copies, call in [
@@ -46,7 +47,7 @@ def test_only_the_least_crosses():
                 (0.5, lambda: group.gather(piece, root=1)),
                 (3, lambda: group.alltoall(x.reshape(6, -1))),
             ]:
-                assert 1 <= crossing(call)[1] / x.nbytes / copies < 1.01, (key, copies)
+                assert 1 <= crossing(call)[1] / x.nbytes / copies < 1.01, (group, copies)
         assert crossing(lambda: world.scan(x))[1] / x.nbytes < 1.01
 
         # Round each node's own ring.

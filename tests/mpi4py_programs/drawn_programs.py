@@ -275,6 +275,7 @@ class Program:
         ]
         self.comms.append(made := self.common.choice(makers)())
         everyone.Free()
+        comm.Barrier()  # MPICH may hang, unchecked too, if an Alltoallv overtakes Create_dist_graph
         return type(made).__name__, made.rank, made.size
 
     def neighbours(self):

@@ -199,7 +199,11 @@ def test_every_op_and_dtype(operation, dtypes, ops, device, gloo):
     for dtype in dtypes:
         for op in ops:
             ours = operation(Run(device, dtype=dtype), op)
-            assert_same(ours, operation(Run(dtype=dtype, group=gloo), op))
+            tolerances = {}
+            if device == "cuda" and op == ReduceOp.AVG and SIZE > 2:
+                # NCCL rounds each rank's share of a mean, and the values are at most 3.
+                tolerances = {"rtol": 0, "atol": 3 * SIZE * torch.finfo(dtype).eps}
+            assert_same(ours, operation(Run(dtype=dtype, group=gloo), op), **tolerances)
 
 
 @pytest.mark.parametrize("operation", MOVES)
