@@ -269,13 +269,13 @@ class Program:
             lambda: comm.Create_cart([size], periods),
             lambda: comm.Create_graph(range(1, size + 1), range(size)),
             lambda: comm.Create_dist_graph_adjacent(*ring),
-            lambda: comm.Create_dist_graph([rank], [1], ring[1]),
+            # MPICH hangs in it, unchecked too, on two nodes of 2 and 3 ranks.
+            lambda: comm.Create_dist_graph([rank], [1], ring[1]) if size < 5 else comm.Dup(),
             lambda: comm.Sub([True]) if isinstance(comm, MPI.Cartcomm) else comm.Dup(MPI.INFO_ENV),
             lambda: (lambda made, request: request.Wait() and made)(*comm.Idup()),
         ]
         self.comms.append(made := self.common.choice(makers)())
         everyone.Free()
-        comm.Barrier()  # MPICH may hang, unchecked too, if an Alltoallv overtakes Create_dist_graph
         return type(made).__name__, made.rank, made.size
 
     def neighbours(self):
