@@ -10,7 +10,7 @@ enum {
     LEAST_HALF = 4096,
     /* A longer copy goes by chunks, which bound the wait for a signal handler. */
     LONGEST_OWN_COPY = 1 << 20,
-    /* On runs between these, memcpy measures up to half faster than the engine's own copies. */
+    /* copy_run is for runs between these. */
     SHORT_RUN = 32,
     LONG_RUN = 16 << 10,
 };
@@ -82,7 +82,7 @@ static void copy_runs(struct place to, struct place from, size_t bytes, size_t r
     while (bytes) {
         size_t length = smaller(bytes, smaller(to.left, from.left));
         if (length > SHORT_RUN && length < LONG_RUN)
-            memcpy(to.at, from.at, length);
+            copy_run(to.at, from.at, length);
         else if (courier)
             copy_to_peer(courier, to.at, from.at, length);
         else

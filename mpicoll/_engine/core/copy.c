@@ -52,7 +52,7 @@ __attribute__((target("avx2"))) static void streaming_avx2(char *to, const char 
 static bool suits_string_move(const char *to, const char *from)
 {
     size_t ahead = ((uintptr_t)to - (uintptr_t)from) % 4096;
-    return has_string_move() && (!ahead || (ahead >= 64 && ahead <= 4096 - 64));
+    return !ahead || (ahead >= 64 && ahead <= 4096 - 64);
 }
 #endif
 
@@ -86,10 +86,21 @@ void copy_cached(char *to, const char *from, size_t bytes)
     }
 #if defined(__x86_64__)
     if (bytes >= OWN_LOOP_FROM && __builtin_cpu_supports("avx2")) {
-        if (suits_string_move(to, from))
+        if (has_string_move() && suits_string_move(to, from))
             __asm__ volatile("rep movsb" : "+D"(to), "+S"(from), "+c"(bytes) : : "memory");
         else
             cached_avx2(to, from, bytes);
+        return;
+    }
+#endif
+    memcpy(to, from, bytes);
+}
+
+void copy_run(char *to, const char *from, size_t bytes)
+{
+#if defined(__x86_64__)
+    if (bytes >= OWN_LOOP_FROM && !suits_string_move(to, from)) {
+        copy_cached(to, from, bytes);
         return;
     }
 #endif

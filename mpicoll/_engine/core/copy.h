@@ -12,6 +12,9 @@ bool has_string_move(void);
 
 void copy_cached(char *to, const char *from, size_t bytes);
 
+/* For one of many strided runs of some KiB, on which memcpy measures up to half faster. */
+void copy_run(char *to, const char *from, size_t bytes);
+
 /* For a target too large to stay in the cache: writes past it, without first reading the target. */
 void copy_streaming(char *to, const char *from, size_t bytes);
 
