@@ -40,16 +40,14 @@ class Work(_native.Handle, Generic[T]):
         """
         return self._take(timeout)  # type: ignore[no-any-return]
 
+    @frameless
     def wait_stream(self) -> T:
         """The result, with the current CUDA stream made to wait for it.
 
         This waits for the other ranks to make the call, but not for the device. The result is for
         use on that stream only, until the work is done. For host arrays it is the same as `wait`.
         """
-        operation = self._operation
-        self._order_stream()
-        result: T = operation.result
-        return self.wait() if operation.done else result
+        return self._take_for_stream()  # type: ignore[no-any-return]
 
     @frameless
     def exception(self, timeout: float | None = None) -> BaseException | None:
@@ -111,11 +109,6 @@ class Work(_native.Handle, Generic[T]):
     def _await(self, timeout: float | None = None) -> bool:
         """False if the timeout passed first."""
         return self._operation.wait(timeout)
-
-    def _order_stream(self) -> None:
-        operation = self._operation
-        operation.wait(None, True)
-        _native.order_streams(operation)
 
     def _keep_quiet(self) -> None:
         """Logs neither that it is late, nor that it failed with nobody waiting."""

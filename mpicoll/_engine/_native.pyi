@@ -74,7 +74,7 @@ class Launch:
     connection: Any
     stream: int | None  # where its work went
     held: list[object]  # until the device has finished
-    # From the GPU's index to each stream that `order_streams` makes wait, or its handle.
+    # From the GPU's index to each stream that `wait_stream` makes wait, or its handle.
     stream_finders: tuple[Callable[[int], Any], ...]
     found_stream: Any  # what the first gave, if the engine has described the call
     is_captured: bool  # by a CUDA graph
@@ -117,9 +117,6 @@ def is_nccls_own(kind: int, element: int, op: int, /) -> bool:
 
 def land(operation: Operation, result: Any, refusal: BaseException | None, /) -> None:
     """Ends it once the device has. Without a refusal, later collectives may start now."""
-
-def order_streams(operation: Operation, /) -> None:
-    """Makes the current streams of its libraries wait for one that has launched."""
 
 class Tracer(Protocol):
     def begin(self, entry: Entry, /) -> int: ...
@@ -166,7 +163,7 @@ class Operation:
     @property
     def transfers(self) -> list[tuple[int, int, int, int, int]]:
         """Of a message: peer (-1 for any), tag, a send's index or -1, matched, finished."""
-    def wait(self, timeout: float | None, is_launch_enough: bool = False, /) -> bool: ...
+    def wait(self, timeout: float | None, /) -> bool: ...
     def poll(self) -> bool: ...
     def insist(self, claims: bool, /) -> None:
         """Starts a receive that was deferred. If it `claims`, one that lapsed is wanted again."""
@@ -184,6 +181,9 @@ class Handle:
         """A second handle on the operation, which takes the reporting over."""
     def _settle(self, timeout: float | None, /) -> BaseException | None: ...
     def _take(self, timeout: float | None, /) -> Any: ...
+    def _order_stream(self) -> None:
+        """Waits for the launch, and makes the program's current streams wait for the device."""
+    def _take_for_stream(self) -> Any: ...
 
 class Engine:
     """One rank's end of a group. It starts on MPI; with one rank it needs none."""

@@ -7,7 +7,7 @@ from contextlib import suppress
 from ctypes import memmove
 from functools import cache, partial, wraps
 from pkgutil import resolve_name
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 from mpi4py import MPI
 
@@ -368,7 +368,7 @@ _UNCHECKED = {checked: unchecked for unchecked, checked in _CHECKED.items()}
 
 def _alias(cls: type[C], comm: MPI.Comm) -> C:
     """mpi4py's constructors call MPI, which may not have started, or finished making `comm`."""
-    made = cast(C, MPI.Intracomm.__new__(cls)) if cls in _UNCHECKED else cls()
+    made = MPI.Intracomm.__new__(cls) if cls in _UNCHECKED else cls()
     memmove(MPI._addressof(made), MPI._addressof(comm), MPI._sizeof(comm))
     return made
 

@@ -132,7 +132,6 @@ PyObject *nccl_group(Launch *, PyObject *post);
 
 /* landing.c */
 PyObject *land(PyObject *module, PyObject *args);
-PyObject *order_streams(PyObject *module, PyObject *operation);
 void landing_reset(void);
 
 #endif

@@ -216,10 +216,3 @@ APART bool launches_order_streams(Operation *operation)
     Py_XDECREF(launches);
     return is_sound;
 }
-
-PyObject *order_streams(UNUSED PyObject *module, PyObject *operation)
-{
-    if (!Py_IS_TYPE(operation, &OperationType))
-        return PyErr_Format(PyExc_TypeError, "expected an operation");
-    return launches_order_streams((Operation *)operation) ? Py_NewRef(Py_None) : NULL;
-}

@@ -390,7 +390,6 @@ bool gpu_init(PyObject *module)
         METHOD("waiting_to_launch", order_entries, METH_NOARGS),
         METHOD("is_nccls_own", nccl_has, METH_VARARGS),
         METHOD("land", land, METH_VARARGS),
-        METHOD("order_streams", order_streams, METH_O),
         {0},
     };
 #define INTERN(name) && (names.name = PyUnicode_InternFromString(#name))

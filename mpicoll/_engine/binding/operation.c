@@ -221,13 +221,9 @@ static int await_end(Operation *self, PyObject *timeout, bool is_launch_enough)
     return await_operation(self, seconds, is_launch_enough, false);
 }
 
-static PyObject *wait(Operation *self, PyObject *args)
+static PyObject *wait(Operation *self, PyObject *timeout)
 {
-    PyObject *timeout;
-    int is_launch_enough = false;
-    if (!PyArg_ParseTuple(args, "O|p", &timeout, &is_launch_enough))
-        return NULL;
-    int outcome = await_end(self, timeout, is_launch_enough);
+    int outcome = await_end(self, timeout, false);
     return outcome < 0 ? NULL : PyBool_FromLong(outcome);
 }
 
@@ -348,7 +344,7 @@ PyTypeObject OperationType = {
     .tp_methods = (PyMethodDef[]){
         METHOD("end", end, METH_VARARGS),
         METHOD("withdraw", withdraw, METH_O),
-        METHOD("wait", wait, METH_VARARGS),
+        METHOD("wait", wait, METH_O),
         METHOD("poll", poll, METH_NOARGS),
         METHOD("insist", insist, METH_O),
         METHOD("add_callback", add_callback, METH_O),
@@ -449,6 +445,23 @@ static PyObject *handle_take(Handle *self, PyObject *timeout)
     return error == Py_None ? Py_NewRef(or_none(self->operation->result)) : NULL;
 }
 
+static PyObject *handle_order_stream(Handle *self, UNUSED PyObject *nothing)
+{
+    bool is_sound =
+        await_end(self->operation, Py_None, true) >= 0 && launches_order_streams(self->operation);
+    return is_sound ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *handle_take_for_stream(Handle *self, UNUSED PyObject *nothing)
+{
+    PyObject *ordered = handle_order_stream(self, NULL);
+    if (!ordered)
+        return NULL;
+    Py_DECREF(ordered);
+    return self->operation->is_done ? handle_take(self, Py_None)
+                                    : Py_NewRef(or_none(self->operation->result));
+}
+
 static PyObject *handle_create(PyTypeObject *type, PyObject *args, UNUSED PyObject *keywords)
 {
     Handle *inner = PyTuple_GET_SIZE(args) ? (Handle *)PyTuple_GET_ITEM(args, 0) : NULL;
@@ -496,6 +509,8 @@ PyTypeObject HandleType = {
     .tp_methods = (PyMethodDef[]){
         METHOD("_settle", handle_settle, METH_O),
         METHOD("_take", handle_take, METH_O),
+        METHOD("_order_stream", handle_order_stream, METH_NOARGS),
+        METHOD("_take_for_stream", handle_take_for_stream, METH_NOARGS),
         {0},
     },
     .tp_members = (PyMemberDef[]){
