@@ -280,7 +280,8 @@ class Program:
 
     def neighbours(self):
         comm = self.comm
-        if not comm.is_topo:
+        # Open MPI leaves a topology on some plain communicators, so `is_topo` will not do.
+        if not isinstance(comm, MPI.Topocomm):
             return None
         sources, targets = comm.degrees
         self.is_plain = True
