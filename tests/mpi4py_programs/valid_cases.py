@@ -203,8 +203,11 @@ def case_threads_have_a_communicator_each():
             inner.Free()
         comm.Free()
 
+    comms = [world.Dup() for _ in range(3)]
+    # In its first one mpi4py copies the communicator with the GIL held, which deadlocks threads.
+    assert [comm.allreduce(1) for comm in comms] == [size] * 3
     with ThreadPoolExecutor(3) as pool:
-        list(pool.map(work, [world.Dup() for _ in range(3)]))
+        list(pool.map(work, comms))
         assert list(pool.map(world.bcast, [5] * 9)) == [5] * 9
     for thread in threading.enumerate():
         if thread is not threading.main_thread():
