@@ -234,6 +234,7 @@ def run_suite(*pytest_args, ranks, timeout=600, env=None):
         "--with-mpi",
         "-x",
         "-q",
+        "--color=no",  # Open MPI gives each rank a terminal.
         "-p",
         "no:cacheprovider",
     ]
